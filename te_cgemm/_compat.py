@@ -1,7 +1,8 @@
 """Every use of JAX that is private or differs between versions."""
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -45,6 +46,22 @@ def compute_capability(mesh: Mesh | AbstractMesh | None) -> float | None:
         return 9.0  # Also when they are stand-ins.
     device = jax.devices()[0]
     return float(device.compute_capability) if "NVIDIA" in kind and device.device_kind == kind else None
+
+
+@contextlib.contextmanager
+def cudnn_attention_without_cudnn() -> Iterator[dict[str, Any]]:
+    """Let cuDNN's attention compile with no GPU, given the options yielded. Such a program must never run.
+
+    JAX asks for cuDNN's version when it traces, and XLA hands cuDNN each call whose name it knows. Under another name
+    the call keeps its operands, results and settings, and lacks only its workspace.
+    """
+    from unittest import mock
+
+    from jax._src.cudnn import fused_attention_stablehlo as attention
+
+    renamed = {key: name.replace("__cudnn", "stand_in") for key, name in attention._custom_name_maps.items()}
+    with mock.patch.multiple(attention, check_cudnn_version=lambda: 91000, _custom_name_maps=renamed):
+        yield {"xla_gpu_mock_custom_calls": True}
 
 
 def varying_axes(array: Any) -> frozenset[str]:

@@ -14,6 +14,7 @@ class Hardware:
     transfer_latency: float = 35e-6
     # The share of a float32 accumulator's traffic that a GEMM does not hide behind its arithmetic.
     exposed_accumulator_traffic: float = 0.5
+    attention_efficiency: float = 0.6  # The share of `flops` that fused attention reaches.
 
     def kernel(self, traffic: float, flops: float = 0) -> float:
         return self.kernel_latency + max(flops / self.flops, traffic / self.memory_bandwidth)

@@ -10,6 +10,7 @@ from flax import linen as nn
 from te_cgemm.collectives import CollectiveOp, CollectiveOpSet
 from te_cgemm.flax import DenseGeneral, LayerNormDenseGeneral, LayerNormMLP
 from te_cgemm.mesh import DP_AXIS, FSDP_AXIS, TPSP_AXIS
+from te_cgemm.models.attention import causal_attention
 from te_cgemm.models.shapes import Shapes
 from te_cgemm.ops.layernorm_dense import layernorm_dense
 from te_cgemm.sharding import with_sharding_constraint_by_logical_axes as constrain
@@ -26,7 +27,6 @@ RULES = (
 TOKENS = ("batch", "sequence", None)
 EPSILON = 1e-5
 _VOCABULARY_MULTIPLE = 384  # So that every usual TP size divides the table.
-_LONGEST_SAVED_ATTENTION = 1024
 _INIT = nn.initializers.normal(0.02)
 
 
@@ -53,7 +53,7 @@ class Block(nn.Module):
             name="qkv",
             **common | norm,
         )(x)
-        attend = jax.checkpoint(_attend) if x.shape[1] > _LONGEST_SAVED_ATTENTION else _attend
+        heads = causal_attention(qkv, ("batch", None, "heads"), may_fuse=not self.is_initializing())
         x += DenseGeneral(
             s.hidden,
             axis=(-2, -1),
@@ -62,7 +62,7 @@ class Block(nn.Module):
             collective_op=_op(CollectiveOp.REDUCE_SCATTER, self.collective),
             name="out",
             **common,
-        )(attend(constrain(qkv, ("batch", None, "heads", None, None))))
+        )(heads)
         y, _ = LayerNormMLP(
             s.ffn,
             activations=("silu", "linear") if s.gated else ("gelu",),
@@ -75,11 +75,6 @@ class Block(nn.Module):
             **common | norm,
         )(x)
         return constrain(x + y, TOKENS), None
-
-
-def _attend(qkv: jax.Array) -> jax.Array:
-    queries = qkv[:, :, :, :-2].reshape(*qkv.shape[:2], -1, qkv.shape[-1])
-    return jax.nn.dot_product_attention(queries, qkv[:, :, :, -2], qkv[:, :, :, -1], is_causal=True)
 
 
 class Gpt(nn.Module):

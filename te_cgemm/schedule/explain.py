@@ -14,7 +14,7 @@ from te_cgemm.backends.choice import recording_decisions
 from te_cgemm.hardware import Hardware
 from te_cgemm.schedule import hlo
 from te_cgemm.schedule.explanation import Explanation
-from te_cgemm.schedule.target import h100_devices
+from te_cgemm.schedule.target import h100_devices, is_stand_in
 from te_cgemm.schedule.timeline import simulate
 
 
@@ -48,9 +48,12 @@ def explain(
             contexts.enter_context(jax.set_mesh(None))
         if isinstance(mesh, Mesh) and (target or _compat.ambient_mesh() is None):
             contexts.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
+        offline = isinstance(mesh, Mesh) and is_stand_in(mesh.devices.flat[0])
+        options = contexts.enter_context(_compat.cudnn_attention_without_cudnn()) if offline else {}
         decisions = contexts.enter_context(recording_decisions())
         lowered = (fn if hasattr(fn, "lower") else jax.jit(fn)).lower(*args)  # type: ignore[attr-defined]
-    compiled, hardware = lowered.compile(compiler_options and dict(compiler_options)), hardware or Hardware()
+        compiled = lowered.compile({**options, **(compiler_options or {})} or None)
+    hardware = hardware or Hardware()
     timeline = simulate(hlo.parse(compiled.as_text().splitlines()), hardware, dict(mesh.shape) if mesh else {})
     return Explanation(
         timeline,

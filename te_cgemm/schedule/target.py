@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+
 from te_cgemm import _compat
 from te_cgemm.errors import UsageError
 from te_cgemm.gpus import jax_has_cuda
@@ -53,6 +55,10 @@ def h100_devices(count: int) -> list[Any]:
 
     config = text({"gpu_device_info": f"{{ {text(_H100_DEVICE)} }}", **_H100})
     return list(topologies.get_topology_desc(platform="cuda", topology=f"1x1x{count}", target_config=config).devices)
+
+
+def is_stand_in(device: Any) -> bool:
+    return device.platform == "gpu" and device not in jax.devices()
 
 
 def compiler_options() -> dict[str, Any]:

@@ -150,7 +150,8 @@ class _Player:
 
     def _compute(self, instruction: Instruction, scope: Computation, repeats: int) -> None:
         work, hardware = work_of(instruction, scope, self.module), self.hardware
-        seconds = hardware.kernel(work.traffic, work.flops * work.operand_bits / 16)
+        efficiency = hardware.attention_efficiency if work.is_attention else 1
+        seconds = hardware.kernel(work.traffic, work.flops * work.operand_bits / 16 / efficiency)
         seconds += work.accumulator_traffic * hardware.exposed_accumulator_traffic / hardware.memory_bandwidth
         kind = "gemm" if work.flops else "kernel"
         if work.unpriced:

@@ -24,6 +24,7 @@ class Work:
     operand_bits: int = 16
     accumulator_traffic: int = 0
     unpriced: str = ""
+    is_attention: bool = False
 
 
 def is_free(instruction: Instruction) -> bool:
@@ -44,7 +45,22 @@ def work_of(instruction: Instruction, scope: Computation, module: Module) -> Wor
         return Work(2 * operands[1].bytes)
     kind = instruction.find(r'custom_call_target="([^"]*)"') or instruction.opcode
     traffic = instruction.bytes + sum(operand.bytes for operand in operands)
+    if "$fmha" in kind and (flops := _attention_flops(instruction, operands, backward="Backward" in kind)):
+        return Work(traffic, flops, operands[0].shapes[0].bits, is_attention=True)
     return Work(traffic, unpriced=kind if instruction.opcode in _UNPRICED else "")
+
+
+def _attention_flops(instruction: Instruction, operands: list[Instruction], backward: bool) -> int:
+    """Of cuDNN's fused attention, which skips masked scores and computes the rest again in its backward pass."""
+    scores = instruction.find(r'"intermediate_tensor_shape": ?\{[^{}]*"dimensions": ?\[([^]]*)')
+    if not scores:
+        return 0
+    *rows, keys = map(int, re.findall(r"\d+", scores))
+    seen = keys / 2 if "CAUSAL" in instruction.find(r'"mask_type": ?"(\w+)"') else keys
+    window = int(instruction.find(r'"sliding_window_length": ?"?(\d+)') or 0)
+    key_size, value_size = (operands[i].shapes[0].dims[-1] for i in (1, 2))
+    depth = 3 * key_size + 2 * value_size if backward else key_size + value_size
+    return int(2 * math.prod(rows) * min(seen, window or seen) * depth)
 
 
 def _gemm(instruction: Instruction, operands: list[Instruction]) -> Work:
