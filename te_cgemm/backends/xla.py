@@ -14,20 +14,48 @@ class Xla(Backend):
     needs_order = True
 
     def gather_gemm(self, x: jax.Array, kernel: jax.Array, in_order: bool) -> Wide:
-        return (self.gemms.output(self.links.gather(x, 1), kernel, self.plan.dtype),)
+        return (self._restored(self.gemms.output(self.links.gather(x, self._dim), kernel, self.plan.dtype)),)
 
     def gemm_scatter(self, x: Wide, kernel: jax.Array) -> jax.Array:
-        return self.links.scatter(self.gemms.output(x[0], kernel, self.partial_dtype), 1).astype(self.plan.dtype)
+        partial = self.gemms.output(self._arranged(x[0]), kernel, self.partial_dtype)
+        return self.links.scatter(partial, self._dim).astype(self.plan.dtype)
 
     def gather_gemm_grads(self, x: jax.Array, kernel: jax.Array, dy: Wide) -> tuple[jax.Array, jax.Array]:
-        # In a scan the gather is made again. Unfenced, XLA then leaves it or the scatter with no GEMM beside it.
-        gathered, partial = self.links.gather(x, 1), self.gemms.input_grad(dy[0], kernel, self.partial_dtype)
-        gathered, partial, dy = fence((gathered, partial, dy))
-        d_kernel = self.gemms.kernel_grad(gathered, dy[0], self.partial_dtype)
-        dx, d_kernel = fence((self.links.scatter(partial, 1), d_kernel))
-        return dx.astype(self.plan.dtype), d_kernel
+        return grads_beside_collectives(self, x, kernel, self._arranged(dy[0]), self._dim)
 
     def gemm_scatter_grads(self, x: Wide, kernel: jax.Array, dy: jax.Array) -> tuple[Wide, jax.Array]:
-        dy = self.links.gather(dy, 1)
-        dx = self.gemms.input_grad(dy, kernel, self.plan.dtype)
-        return (dx,), self.gemms.kernel_grad(x[0], dy, self.partial_dtype)
+        dy = self.links.gather(dy, self._dim)
+        dx = self._restored(self.gemms.input_grad(dy, kernel, self.plan.dtype))
+        return (dx,), self.gemms.kernel_grad(self._arranged(x[0]), dy, self.partial_dtype)
+
+    @property
+    def _dim(self) -> int:
+        """A collective along dim 1 transposes the narrow activation. Along dim 0 we transpose the wide one instead."""
+        first = self.plan.weights[0].op
+        hidden, features = self.plan.local_widths([weight for weight in self.plan.weights if weight.op == first])
+        return int(hidden <= features)
+
+    def _arranged(self, wide: jax.Array) -> jax.Array:
+        return wide if self._dim else by_rank(wide, self.plan.group.size)
+
+    def _restored(self, wide: jax.Array) -> jax.Array:
+        if self._dim:
+            return wide
+        size, (_, rows, features) = self.plan.group.size, wide.shape
+        return wide.reshape(size, -1, rows, features).swapaxes(0, 1).reshape(-1, size * rows, features)
+
+
+def by_rank(wide: jax.Array, size: int) -> jax.Array:
+    """[t * outer, rows, features], the order of a collective along dim 0."""
+    outer, _, features = wide.shape
+    return wide.reshape(outer, size, -1, features).swapaxes(0, 1).reshape(size * outer, -1, features)
+
+
+def grads_beside_collectives(
+    backend: Backend, x: jax.Array, kernel: jax.Array, dy: jax.Array, dim: int
+) -> tuple[jax.Array, jax.Array]:
+    """An all-gather GEMM's gradients. Neither GEMM needs the collective that the fences put beside it."""
+    gemms, links = backend.gemms, backend.links
+    gathered, partial, dy = fence((links.gather(x, dim), gemms.input_grad(dy, kernel, backend.partial_dtype), dy))
+    dx, d_kernel = fence((links.scatter(partial, dim), gemms.kernel_grad(gathered, dy, backend.partial_dtype)))
+    return dx.astype(backend.plan.dtype), d_kernel

@@ -80,6 +80,12 @@ def test_a_sequence_that_tpsp_does_not_divide(backend, op_set, explicit, tokens)
 
 
 @each_op
+def test_a_wide_shard_with_more_features_than_the_narrow_one(backend, op_set):
+    sizes = ((16,), (72,)) if op_set is AG else ((72,), (16,))
+    backend.verify(dense_layer(op_set, (4, 24), *sizes, dtype=backend.dtypes[0]), 2, 3)
+
+
+@each_op
 def test_fsdp(backend, op_set):
     layer = dense_layer(op_set, batch=(DP, "fsdp"), dtype=backend.dtypes[0])
     layer.specs["kernel"] = ["fsdp", TP] if op_set is AG else [TP, "fsdp"]
