@@ -64,3 +64,21 @@ print(float(jax.devices()[0].compute_capability) >= 10, flush=True)
 te.dense(x, x, quantizer_set=fp8)"""
     job = jobs.run(sys.executable, "-c", script, JAX_PLATFORMS=None, XLA_PYTHON_CLIENT_PREALLOCATE="false")
     assert job.status == 0 if job.stdout.startswith("True") else "needs compute capability 10.0" in job.stderr
+
+
+def test_the_models_fused_attention_agrees_with_the_unfused(jobs):
+    script = """
+import jax, jax.numpy as jnp, te_cgemm as te
+from te_cgemm.models.attention import causal_attention
+
+def step(qkv, may_fuse):
+    y, pull_back = jax.vjp(lambda qkv: causal_attention(qkv, ("data", None, "tensor_sequence"), may_fuse), qkv)
+    return y, *pull_back(jax.random.normal(jax.random.key(1), y.shape).astype(y.dtype))
+
+with jax.set_mesh(te.make_mesh(devices=jax.devices()[:1])):
+    qkv, step = jax.random.normal(jax.random.key(0), (2, 256, 2, 6, 64), jnp.bfloat16), jax.jit(step, static_argnums=1)
+    assert "cudnn$fmha" in step.lower(qkv, True).as_text()
+    for fused, unfused in zip(step(qkv, True), step(qkv.astype(jnp.float32), False)):
+        assert abs(fused - unfused).max() < 2e-2 * abs(unfused).max()"""
+    job = jobs.run(sys.executable, "-c", script, JAX_PLATFORMS=None, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    assert job.status == 0, job.text
