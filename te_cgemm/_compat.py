@@ -81,7 +81,7 @@ def psum_scatter_is_unreliable() -> bool:
 
 
 @functools.cache
-def accepts_compiler_option(name: str, value: bool | str) -> bool:
+def accepts_compiler_option(name: str, value: int | str) -> bool:
     """Asked of a CPU client of its own, so that it works before `initialize` and under any mesh."""
     client: Any = xla_client.make_cpu_client()
     options = _jax.CompileOptions()

@@ -38,6 +38,7 @@ class MeshResource:
 _mesh_resource = jax.make_user_context(None)
 _recipe = jax.make_user_context(None)
 _backend = jax.make_user_context(None)
+_link_is_shared = jax.make_user_context(False)
 
 
 @contextmanager
@@ -71,6 +72,17 @@ def use_backend(name: str) -> Iterator[None]:
     """Run the collective layers called inside on one backend. Any name but "auto" runs or raises."""
     with _backend(_known_backend(f"use_backend({name!r})", name)):
         yield
+
+
+@contextmanager
+def sharing_the_link() -> Iterator[None]:
+    """Tell the layers called inside that they are part of a scanned layer whose FSDP transfers run beside them."""
+    with _link_is_shared(True):
+        yield
+
+
+def link_is_shared() -> bool:
+    return bool(_link_is_shared.value)
 
 
 def named_mesh_resource() -> MeshResource | None:

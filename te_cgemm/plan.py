@@ -59,6 +59,7 @@ class Plan:
     reduce_in_float32: bool
     precision: Any = None
     out_dtype: Any = None  # If it is not `dtype`.
+    defers_kernel_grad: bool = False  # That of a reduce-scatter may wait, to hide a later transfer.
 
     @property
     def mapped_axes(self) -> frozenset[str]:

@@ -11,6 +11,7 @@ from jax.lax import optimization_barrier as fence
 
 from te_cgemm.backends.base import Wide
 from te_cgemm.backends.ring import Ring, fence_latest
+from te_cgemm.backends.xla import by_rank, grads_beside_collectives
 
 
 @dataclass(frozen=True)
@@ -18,14 +19,9 @@ class Bulk(Ring):
     name = "ring-bulk"
 
     def gather_gemm_grads(self, x: jax.Array, kernel: jax.Array, dy: Wide) -> tuple[jax.Array, jax.Array]:
-        """Neither GEMM needs the collective beside it, so nothing has to be chunked."""
-        x, stacked = fence((x, self._by_rank(dy)))
-        gathered, partial = self.links.gather(x, 0), self.gemms.input_grad(stacked, kernel, self.partial_dtype)
-        gathered, partial, stacked = fence((gathered, partial, stacked))
-        dx, d_kernel = fence(
-            (self.links.scatter(partial, 0), self.gemms.kernel_grad(gathered, stacked, self.partial_dtype))
-        )
-        return dx.astype(self.plan.dtype), d_kernel
+        # Tied to dy, this gather of x cannot be merged with the forward one, whose result would stay in memory.
+        x, stacked = fence((x, by_rank(self._in_order(dy), self.size)))
+        return grads_beside_collectives(self, x, kernel, stacked, 0)
 
     def gemm_scatter_grads(self, x: Wide, kernel: jax.Array, dy: jax.Array) -> tuple[Wide, jax.Array]:
         """The ring feeds the input gradient, and keeps each chunk of dy for the kernel's."""
@@ -36,8 +32,9 @@ class Bulk(Ring):
             dx = self.write(dx, i, self.gemms.input_grad(dy, kernel, self.plan.dtype), in_order=len(x) == 1)
             gathered = self.write(gathered, i, dy, in_order=True)
             (dy, gathered), dx = fence_latest((arriving, gathered), dx)
-        # Unfenced, XLA puts this GEMM off, and the gathered dy stays in memory beside the next layer's buffers.
-        return fence((dx, self.gemms.kernel_grad(self._in_order(x), gathered[0], self.partial_dtype)))
+        grads = dx, self.gemms.kernel_grad(self._in_order(x), gathered[0], self.partial_dtype)
+        # Unfenced, XLA puts this GEMM off until a later transfer needs cover, and the gathered dy stays in memory.
+        return grads if self.plan.defers_kernel_grad else fence(grads)
 
     def _in_order(self, wide: Wide) -> jax.Array:
         if len(wide) == 1:
@@ -46,9 +43,3 @@ class Bulk(Ring):
         for i, chunk in enumerate(wide):
             whole = self.write(whole, i, chunk, in_order=True)
         return whole[0]
-
-    def _by_rank(self, wide: Wide) -> jax.Array:
-        """[t * outer, rows, features], the order in which plain collectives need no transpose."""
-        outer, _, features = wide[0].shape
-        by_rank = self._in_order(wide).reshape(outer, self.size, -1, features).swapaxes(0, 1)
-        return by_rank.reshape(self.size * outer, -1, features)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
+from te_cgemm import context
 from te_cgemm.hardware import Hardware
 from te_cgemm.plan import Plan, Weight
 
@@ -33,7 +34,9 @@ class Estimate:
         return Estimate(weights[0].op.is_all_gather, *sizes, has_outer_dim, in_order, Hardware())
 
     def seconds(self, forward: str, backward: str) -> float:
-        return self.forward_seconds(forward) + self._backward(backward, reuses_gather=forward == "xla")
+        # A scan cannot reuse it. XLA then moves the second gather a layer ahead, among the FSDP transfers.
+        reuses_gather = forward == "xla" and not context.link_is_shared()
+        return self.forward_seconds(forward) + self._backward(backward, reuses_gather)
 
     def forward_seconds(self, backend: str) -> float:
         if backend == "xla":

@@ -1,6 +1,6 @@
 """The Linen layers. Fields keep Transformer Engine's order, and ours come last."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,15 @@ from te_cgemm.collectives import CollectiveOp, require_op
 from te_cgemm.layers import apply, parameters
 from te_cgemm.layers.parameters import Initializer, Parameter
 from te_cgemm.ops.activation import Function
+from te_cgemm.ops.prefetch import Gathered
 from te_cgemm.quantization.sets import NVTE_FP8_COLLECTION_NAME, QuantizerSet, make_set
 
 Names = tuple[str | None, ...]
+
+
+def _unboxed(boxed: Mapping[str, Any]) -> dict[str, jax.Array]:
+    # Flax's own constraint fails on Explicit meshes and on axes that do not divide. The ops apply the same one.
+    return {name: box.value if isinstance(box, nn.Partitioned) else nn.unbox(box) for name, box in boxed.items()}
 
 
 class _Layer(nn.Module):
@@ -31,8 +37,7 @@ class _Layer(nn.Module):
             )
             for each in wanted
         }
-        # Flax's own constraint fails on Explicit meshes and on axes that do not divide. The ops apply the same one.
-        return {name: box.value if isinstance(box, nn.Partitioned) else nn.unbox(box) for name, box in boxed.items()}
+        return _unboxed(boxed)
 
     @nn.nowrap
     def _quantizers(self, postfix: str = "") -> QuantizerSet:
@@ -154,8 +159,20 @@ class LayerNormMLP(_Layer):
     quantization_checkpoint_name: str | None = None
     collective_gemm: bool = False
 
+    @nn.nowrap
+    def overlap_with(self, work: Callable[[jax.Array], Any], x: jax.Array) -> tuple[Any, Callable[..., Any]]:
+        """`work(x)`, and a function to call in this layer's place. `work` is the attention before it, in a scan.
+
+        FSDP gathers the kernels behind `work`. In the backward pass, a kernel's gradient hides the transfers there.
+        """
+        params = {} if self.is_initializing() else _unboxed(self.variables.get("params", {}))
+        result, gathered = apply.overlap_mlp(self, params, work, x)
+        return result, partial(self, _gathered=gathered)
+
     @nn.compact
-    def __call__(self, inputs: jax.Array, deterministic: bool = False) -> tuple[jax.Array, jax.Array | None]:
+    def __call__(
+        self, inputs: jax.Array, deterministic: bool = False, *, _gathered: Gathered | None = None
+    ) -> tuple[jax.Array, jax.Array | None]:
         hidden, dropout = inputs.shape[-1], None
         params = self._declare(parameters.of_norm(self, hidden) + parameters.of_mlp(self, hidden), self.dtype)
         if self.intermediate_dropout_rate and not deterministic:
@@ -165,5 +182,5 @@ class LayerNormMLP(_Layer):
             )
         collective = self.collective_gemm and not self._only_needs_shapes()
         return apply.apply_norm_mlp(
-            self, params, inputs, collective, [self._quantizers(f"_{i}") for i in (0, 1)], dropout
+            self, params, inputs, collective, [self._quantizers(f"_{i}") for i in (0, 1)], dropout, _gathered
         )

@@ -1,6 +1,7 @@
 """Each layer's computation, from its options and its parameters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from te_cgemm.ops.dense import dense
 from te_cgemm.ops.layernorm_mlp import mlp_projections
 from te_cgemm.ops.mlp import GATHER, SCATTER, Between, Mlp
 from te_cgemm.ops.norm import normalize
+from te_cgemm.ops.prefetch import Gathered, gather_behind
 from te_cgemm.quantization.sets import QuantizerSet
 from te_cgemm.sharding import LogicalAxes, known_names, resolve, with_sharding_constraint_by_logical_axes
 
@@ -48,7 +50,13 @@ def apply_norm_dense(
 
 
 def apply_norm_mlp(
-    layer: Any, params: Params, x: jax.Array, collective: bool, quantizers: Sequence[QuantizerSet], dropout: Between
+    layer: Any,
+    params: Params,
+    x: jax.Array,
+    collective: bool,
+    quantizers: Sequence[QuantizerSet],
+    dropout: Between,
+    gathered: Gathered | None,
 ) -> tuple[jax.Array, jax.Array | None]:
     names = [each.lower() if isinstance(each, str) else each for each in layer.activations]
     if names[0] in ("linear", "clamped_linear"):
@@ -62,12 +70,31 @@ def apply_norm_mlp(
         layer.transpose_batch_sequence,
         resolve("dot_1_input_axes", layer.dot_1_input_axes, x.ndim, mesh),
         resolve("dot_2_input_axes", layer.dot_2_input_axes, x.ndim, mesh),
+        defers_kernel_grad=gathered is not None,
     )
     kernels, biases = (params["wi_kernel"], params["wo_kernel"]), (params.get("wi_bias"), params.get("wo_bias"))
     axes = known_names(layer.kernel_axes_1), known_names(layer.kernel_axes_2)
     up, down = mlp_projections(kernels, biases, axes, ops, quantizers)
     normed = _apply_norm(layer, params, x)
+    if gathered:
+        if other := {copy.dtype for copy in gathered if copy is not None} - {normed.dtype}:
+            raise TypeError(
+                f"overlap_with got an x of {other.pop()} and gathered the kernels in that dtype, but the MLP got an "
+                f"input of {normed.dtype}. Cast one of them to the other's dtype."
+            )
+        up, down = replace(up, gathered=gathered[0]), replace(down, gathered=gathered[1])
     return mlp(normed, up, down, dropout), normed if layer.return_layernorm_output else None
+
+
+def overlap_mlp(layer: Any, params: Params, work: Callable[[jax.Array], Any], x: jax.Array) -> tuple[Any, Gathered]:
+    if not (layer.collective_gemm and params):
+        return work(x), (None, None)
+    mesh = _compat.ambient_mesh()
+    layouts = [
+        resolve("kernel_axes_1", known_names(layer.kernel_axes_1), 3, mesh),
+        resolve("kernel_axes_2", known_names(layer.kernel_axes_2), 2, mesh),
+    ]
+    return gather_behind(work, x, (params["wi_kernel"], params["wo_kernel"]), layouts)
 
 
 def _apply_norm(layer: Any, params: Params, x: jax.Array) -> jax.Array:

@@ -44,7 +44,7 @@ class Block(nn.Module):
         common: dict[str, Any] = {"use_bias": not s.gated, "kernel_init": _INIT}
         norm: dict[str, Any] = {"layernorm_type": s.norm_type, "epsilon": EPSILON, "scale_axes": (), "ln_bias_axes": ()}
         # Each KV head lies beside the query heads that use it, so one gather serves all and TPSP keeps them together.
-        qkv, _ = LayerNormDenseGeneral(
+        qkv = LayerNormDenseGeneral(
             (s.kv_heads, s.heads // s.kv_heads + 2, s.head_size),
             kernel_axes=("embed", "heads", None, None),
             bias_axes=("heads", None, None),
@@ -52,9 +52,8 @@ class Block(nn.Module):
             collective_op=_op(CollectiveOp.ALL_GATHER, self.collective),
             name="qkv",
             **common | norm,
-        )(x)
-        heads = causal_attention(qkv, ("batch", None, "heads"), may_fuse=not self.is_initializing())
-        x += DenseGeneral(
+        )
+        out = DenseGeneral(
             s.hidden,
             axis=(-2, -1),
             kernel_axes=("heads", None, "embed"),
@@ -62,8 +61,8 @@ class Block(nn.Module):
             collective_op=_op(CollectiveOp.REDUCE_SCATTER, self.collective),
             name="out",
             **common,
-        )(heads)
-        y, _ = LayerNormMLP(
+        )
+        mlp = LayerNormMLP(
             s.ffn,
             activations=("silu", "linear") if s.gated else ("gelu",),
             bias_axes_2=(),
@@ -73,7 +72,14 @@ class Block(nn.Module):
             collective_gemm=self.collective,
             name="mlp",
             **common | norm,
-        )(x)
+        )
+
+        def attend(x: jax.Array) -> jax.Array:
+            return causal_attention(qkv(x)[0], ("batch", None, "heads"), may_fuse=not self.is_initializing())
+
+        heads, overlapped_mlp = mlp.overlap_with(attend, x)
+        x += out(heads)
+        y, _ = overlapped_mlp(x)
         return constrain(x + y, TOKENS), None
 
 

@@ -10,6 +10,7 @@ import optax
 from flax import linen as nn
 from jax.sharding import Mesh, NamedSharding
 
+from te_cgemm.mesh import FSDP_AXIS
 from te_cgemm.models.deep import Deep
 from te_cgemm.models.gpt import RULES, Gpt
 from te_cgemm.schedule.target import compiler_options
@@ -62,7 +63,7 @@ class Trainer:
             self._step,
             out_shardings=(self._shardings, scalar, scalar),
             donate_argnums=0,
-            compiler_options=compiler_options(),
+            compiler_options=compiler_options(fsdp=self.mesh.shape[FSDP_AXIS] > 1),
         )
 
     def _step(self, state: State, batch: Batch) -> tuple[State, jax.Array, jax.Array]:

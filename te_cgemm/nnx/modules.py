@@ -1,6 +1,6 @@
 """The NNX layers. Each takes `in_features` and `rngs`, and the options of the Linen layer of its name."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from te_cgemm import _compat, context
 from te_cgemm.flax import modules as linen
 from te_cgemm.layers import apply, parameters
 from te_cgemm.layers.parameters import Parameter
+from te_cgemm.ops.prefetch import Gathered
 from te_cgemm.quantization.sets import QuantizerSet, make_set
 from te_cgemm.sharding import with_sharding_constraint_by_logical_axes
 
@@ -93,7 +94,14 @@ class LayerNormMLP(_Layer):
                 rate, broadcast_dims=layer.intermediate_hidden_dropout_dims, rng_collection=stream, rngs=rngs
             )
 
-    def __call__(self, inputs: jax.Array, deterministic: bool | None = None) -> tuple[jax.Array, jax.Array | None]:
+    def overlap_with(self, work: Callable[[jax.Array], Any], x: jax.Array) -> tuple[Any, Callable[..., Any]]:
+        """As the Linen layer's."""
+        result, gathered = apply.overlap_mlp(self.options, self._params(), work, x)
+        return result, partial(self, _gathered=gathered)
+
+    def __call__(
+        self, inputs: jax.Array, deterministic: bool | None = None, *, _gathered: Gathered | None = None
+    ) -> tuple[jax.Array, jax.Array | None]:
         """By default dropout follows `train()` and `eval()`."""
         drops = hasattr(self, "dropout") and not (
             self.dropout.deterministic if deterministic is None else deterministic
@@ -101,5 +109,5 @@ class LayerNormMLP(_Layer):
         dropout = partial(self.dropout, deterministic=False) if drops else None
         quantizers = [self._quantizers("_0"), self._quantizers("_1")]
         return apply.apply_norm_mlp(
-            self.options, self._params(), inputs, self.options.collective_gemm, quantizers, dropout
+            self.options, self._params(), inputs, self.options.collective_gemm, quantizers, dropout, _gathered
         )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,11 @@ from te_cgemm.backends.links import reduce_scatter
 from te_cgemm.layout import without
 from te_cgemm.mesh import Axes, size_of
 from te_cgemm.plan import Plan, Weight
+
+
+class Kernel(NamedTuple):
+    stored: jax.Array
+    gathered: jax.Array | None = None  # A prefetched copy, for the forward pass alone.
 
 
 def local_shape(plan: Plan, weight: Weight) -> tuple[int, ...]:
@@ -25,20 +31,18 @@ def split_features(plan: Plan, weights: Sequence[Weight], joined: jax.Array) -> 
     return list(jax.lax.split(joined, widths, joined.ndim - 1)) if len(weights) > 1 else [joined]
 
 
-def to_matrix(
-    plan: Plan, weights: Sequence[Weight], kernels: Sequence[jax.Array], varying: frozenset[str]
-) -> jax.Array:
+def to_matrix(plan: Plan, weights: Sequence[Weight], kernels: Sequence[Kernel], varying: frozenset[str]) -> jax.Array:
     matrices = []
-    for weight, kernel in zip(weights, kernels, strict=True):
-        kernel = _compat.vary_over(kernel, varying)
-        for dim, axes in _stored_axes(plan, weight):
+    for weight, (stored, gathered) in zip(weights, kernels, strict=True):
+        kernel = _compat.vary_over(stored if gathered is None else gathered, varying)
+        for dim, axes in _stored_axes(plan, weight) if gathered is None else ():
             kernel = jax.lax.all_gather(kernel, axes, axis=dim, tiled=True)
         matrices.append(kernel.reshape(math.prod(kernel.shape[: weight.contracting]), -1))
     return jnp.concatenate(matrices, axis=1)
 
 
 def to_gradients(
-    plan: Plan, weights: Sequence[Weight], kernels: Sequence[jax.Array], d_matrix: jax.Array
+    plan: Plan, weights: Sequence[Weight], kernels: Sequence[Kernel], d_matrix: jax.Array
 ) -> tuple[jax.Array, ...]:
     """Sum over the devices that saw other tokens: FSDP first, so that the DP sum is of the smaller array."""
     gradients = []
@@ -46,7 +50,7 @@ def to_gradients(
         gradient = part.reshape(local_shape(plan, weight))
         for dim, axes in _stored_axes(plan, weight):
             gradient = reduce_scatter(gradient, axes, dim)
-        replicas = _compat.varying_axes(gradient) - _compat.varying_axes(kernel)
+        replicas = _compat.varying_axes(gradient) - _compat.varying_axes(kernel.stored)
         gradients.append(jax.lax.psum(gradient, tuple(sorted(replicas))))
     return tuple(gradients)
 

@@ -13,7 +13,7 @@ from te_cgemm.collectives import CollectiveOp
 from te_cgemm.layout import Layout, constrain, impose, typed_layout, without
 from te_cgemm.ops import fp8_limits
 from te_cgemm.ops.arguments import require_tokens_and_features
-from te_cgemm.ops.kernels import split_features
+from te_cgemm.ops.kernels import Kernel, split_features
 from te_cgemm.ops.reference import plain_dense
 from te_cgemm.ops.rule import Kernels, Product, multiply
 from te_cgemm.ops.sharded import Biases, Quantizers, add_bias, run_on_shards
@@ -33,6 +33,7 @@ class Projection:
     output_layout: Layout | None = None
     quantizers: QuantizerSet = noop_quantizer_set
     split_dim: int | None = None  # The only dim of the kernel that TPSP may split.
+    gathered: jax.Array | None = None  # The kernel, if it has been prefetched.
 
 
 @dataclass(frozen=True)
@@ -86,10 +87,10 @@ def _project_all(x: jax.Array, settings: Settings, projections: Sequence[Project
     return [constrain(y, each.output_layout, mesh) for y, each in zip(outputs, projections, strict=True)]
 
 
-def operands_of(plan: Plan, projections: Sequence[Projection]) -> tuple[list[jax.Array], Biases, Quantizers]:
+def operands_of(plan: Plan, projections: Sequence[Projection]) -> tuple[list[Kernel], Biases, Quantizers]:
     quantizers = [each.quantizers for each in projections]
     fp8_limits.require_blocks_in_shards(plan, quantizers)
-    kernels = [constrain(each.kernel, each.kernel_layout, plan.mesh) for each in projections]
+    kernels = [Kernel(constrain(each.kernel, each.kernel_layout, plan.mesh), each.gathered) for each in projections]
     return kernels, [each.bias for each in projections], quantizers
 
 

@@ -35,6 +35,7 @@ class Mlp:
     sequence_first: bool
     input_layout: Layout | None
     inner_layout: Layout | None
+    defers_kernel_grad: bool = False
 
     def __call__(self, x: jax.Array, up: Projection, down: Projection, between: Between = None) -> jax.Array:
         """`between`, such as dropout, is applied to the inner activation with its tokens in order."""
@@ -64,6 +65,7 @@ class Mlp:
             return None
         for each in (up, down):
             fp8_limits.require_device(each.quantizers, mesh)
+        plan = dataclasses.replace(plan, defers_kernel_grad=self.defers_kernel_grad)
         strategies = choose(plan, (up.quantizers, down.quantizers))
         return constrain(_collective(self, strategies, x, *operands_of(plan, (up, down))), self.input_layout, mesh)
 
@@ -76,9 +78,12 @@ def _collective(mlp: Mlp, strategies: tuple[Strategy, ...], x: jax.Array, *opera
     def body(x: jax.Array, kernels: Kernels, biases: Biases, quantizers: Quantizers) -> list[jax.Array]:
         # The activation treats tokens alike, so they may be gathered in the order that needs no transpose.
         pieces = multiply(up, x.reshape(1, -1, x.shape[2]), kernels[:1], quantizers[0])
-        inner = tuple(
-            mlp.activation(checkpoint_name(add_bias(each, biases[0]), mlp.checkpoint_names[0])) for each in pieces
-        )
-        return [add_bias(multiply(down, inner, kernels[1:], quantizers[1]), biases[1]).reshape(*x.shape[:2], -1)]
+        pieces = tuple(checkpoint_name(add_bias(each, biases[0]), mlp.checkpoint_names[0]) for each in pieces)
+        # Inside the rule its result is not saved. FP8 saves a small copy, and a user's function may hold parameters.
+        if quantizers[1] or any(map(callable, mlp.activation.functions)):
+            y = multiply(down, tuple(map(mlp.activation, pieces)), kernels[1:], quantizers[1])
+        else:
+            y = multiply(dataclasses.replace(down, activation=mlp.activation), pieces, kernels[1:], quantizers[1])
+        return [add_bias(y, biases[1]).reshape(*x.shape[:2], -1)]
 
     return run_on_shards(plan, body, [1], x, *operands)[0]

@@ -1,9 +1,10 @@
 """The one derivative rule, for every backend, both collectives and every FP8 recipe.
 
-It saves the input and the kernels before any gather.
+It saves the input and the kernels before any gather, and the input before any activation.
 """
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,12 +16,12 @@ from te_cgemm import _compat
 from te_cgemm.backends.base import Backend
 from te_cgemm.backends.choice import Strategy
 from te_cgemm.backends.fp8 import Amaxes, gemms_for
-from te_cgemm.ops.kernels import to_gradients, to_matrix
+from te_cgemm.ops.kernels import Kernel, to_gradients, to_matrix
 from te_cgemm.plan import Weight
 from te_cgemm.quantization.quantizer import largest_magnitude
 from te_cgemm.quantization.sets import QuantizerSet
 
-Kernels = tuple[jax.Array, ...]
+Kernels = tuple[Kernel, ...]
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Product:
 
     strategy: Strategy
     weights: tuple[Weight, ...]
+    activation: Callable[[jax.Array], jax.Array] | None = None  # Applied to the input first. Not with FP8.
 
     @property
     def gathers(self) -> bool:
@@ -37,13 +39,16 @@ class Product:
     def scope(self, backend: Backend, direction: str) -> Any:
         return jax.named_scope(f"te_cgemm.{backend.name}.{self.weights[0].op.value}.{direction}")
 
+    def activated(self, x: Any) -> Any:
+        return x if self.activation is None else jax.tree.map(self.activation, x)
+
     def matrix(self, x: Any, kernels: Kernels) -> jax.Array:
         return to_matrix(self.strategy.backward.plan, self.weights, kernels, _varying(x))
 
 
 def multiply(product: Product, x: Any, kernels: Kernels, quantizers: QuantizerSet) -> Any:
     """Narrow to wide for all-gather, and wide to narrow for reduce-scatter."""
-    return _with_rule(product, tuple(kernel.dtype for kernel in kernels), x, kernels, quantizers)
+    return _with_rule(product, tuple(kernel.stored.dtype for kernel in kernels), x, kernels, quantizers)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -54,16 +59,17 @@ def _with_rule(product: Product, stored_dtypes: Any, x: Any, kernels: Kernels, q
 def _multiply(product: Product, x: Any, kernels: Kernels, quantizers: QuantizerSet) -> tuple[Any, Any]:
     with product.scope(product.strategy.forward, "forward"):
         # A scan keeps a copy of what is saved, so a float32 kernel is saved in the narrower dtype of its GEMMs.
-        kernels = tuple(kernel.astype(product.strategy.backward.plan.dtype) for kernel in kernels)
-        matrix = product.matrix(x, kernels)
-        amaxes = _measure(quantizers, x=x, kernel=matrix)
+        kernels = jax.tree.map(lambda each: each.astype(product.strategy.backward.plan.dtype), kernels)
+        inputs, matrix = product.activated(x), product.matrix(x, kernels)
+        amaxes = _measure(quantizers, x=inputs, kernel=matrix)
         backend = _quantizing(product.strategy.forward, quantizers, amaxes)
-        operands = _encode(backend, "x", x, "forward"), _encode(backend, "kernel", matrix, "forward")
+        operands = _encode(backend, "x", inputs, "forward"), _encode(backend, "kernel", matrix, "forward")
         if product.gathers:
             y = backend.gather_gemm(*operands, product.strategy.in_order)
         else:
             y = backend.gemm_scatter(*operands)  # type: ignore[assignment]
-        return y, (_encode(backend, "x", x, "backward"), kernels, quantizers, amaxes)
+        stored = tuple(Kernel(kernel.stored) for kernel in kernels)
+        return y, (_encode(backend, "x", x, "backward"), stored, quantizers, amaxes)
 
 
 def _forward(
@@ -82,9 +88,11 @@ def _backward(product: Product, stored_dtypes: Any, saved: Any, dy: Any) -> tupl
         backend = _quantizing(product.strategy.backward, quantizers, amaxes)
         grads = backend.gather_gemm_grads if product.gathers else backend.gemm_scatter_grads
         matrix = _encode(backend, "kernel", product.matrix(x, kernels), "backward")
-        dx, d_matrix = grads(x, matrix, _encode(backend, "dgrad", dy, "backward"))
-        d_kernels = to_gradients(plan, product.weights, kernels, d_matrix.astype(backend.partial_dtype))
-        d_kernels = tuple(each.astype(dtype) for each, dtype in zip(d_kernels, stored_dtypes, strict=True))
+        inputs, through_activation = jax.vjp(product.activated, x) if product.activation else (x, lambda dx: (dx,))
+        d_inputs, d_matrix = grads(inputs, matrix, _encode(backend, "dgrad", dy, "backward"))
+        (dx,) = through_activation(d_inputs)
+        summed = to_gradients(plan, product.weights, kernels, d_matrix.astype(backend.partial_dtype))
+        d_kernels = tuple(Kernel(each.astype(dtype)) for each, dtype in zip(summed, stored_dtypes, strict=True))
     next_state = {role: getattr(quantizers, role).after(amax) for role, amax in amaxes.items()}
     return dx, d_kernels, dataclasses.replace(quantizers, **next_state)
 

@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from te_cgemm import _compat
-from te_cgemm.layout import Layout, constrain, retype, to_spec, without
-from te_cgemm.ops.kernels import local_shape
+from te_cgemm.layout import Layout, constrain, only, retype, to_spec, without
+from te_cgemm.ops.kernels import Kernel, local_shape
 from te_cgemm.ops.manual import map_remaining_axes
 from te_cgemm.plan import Plan
 from te_cgemm.quantization.sets import QuantizerSet
 
 Biases = Sequence[jax.Array | None]
 Quantizers = Sequence[QuantizerSet]
-Body = Callable[[jax.Array, tuple[jax.Array, ...], Biases, Quantizers], Sequence[jax.Array]]
+Body = Callable[[jax.Array, tuple[Kernel, ...], Biases, Quantizers], Sequence[jax.Array]]
 
 
 def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
@@ -27,14 +28,14 @@ def run_on_shards(
     body: Body,
     producers: Sequence[int],
     x: jax.Array,
-    kernels: Sequence[jax.Array],
+    kernels: Sequence[Kernel],
     biases: Biases,
     quantizers: Quantizers,
 ) -> tuple[jax.Array, ...]:
     """Call `body` on each device. Its i-th result has the features of the weight numbered `producers[i]`."""
     mesh, sequence_dim, token_ndim = plan.mesh, plan.tokens.sequence_dim, len(plan.tokens.shape)
 
-    def on_device(x: jax.Array, kernels: list[jax.Array], biases: Biases, quantizers: Quantizers) -> list[jax.Array]:
+    def on_device(x: jax.Array, kernels: list[Kernel], biases: Biases, quantizers: Quantizers) -> list[jax.Array]:
         varying = set(plan.group.axes).union(*map(_compat.varying_axes, jax.tree.leaves((x, kernels, biases))))
         # In float32, so that a bias's gradient is summed in float32 over tokens, pieces and devices.
         wide_dtype = jnp.promote_types(plan.dtype, jnp.float32)
@@ -56,23 +57,27 @@ def run_on_shards(
     def spec(layout: Layout) -> jax.P:
         return to_spec(without(layout, mesh.manual_axes))
 
+    def typed(array: Any, layout: Layout) -> Any:
+        return array if array is None else retype(array, layout, mesh)
+
     x_layout = plan.input_layout(plan.weights[0])
     out_layouts = [plan.output_layout(plan.weights[producer]) for producer in producers]
     bias_layouts = [plan.bias_layout(weight) for weight in plan.weights]
+    kernel_layouts = [(weight.layout, only(weight.layout, plan.group.axes)) for weight in plan.weights]
     results = map_remaining_axes(
         plan,
         on_device,
         in_specs=(
             spec(x_layout),
-            [spec(weight.layout) for weight in plan.weights],
+            [Kernel._make(map(spec, layouts)) for layouts in kernel_layouts],
             list(map(spec, bias_layouts)),
             jax.P(),
         ),
         out_specs=list(map(spec, out_layouts)),
     )(
         retype(_pad(plan, x), x_layout, mesh),
-        [retype(kernel, weight.layout, mesh) for kernel, weight in zip(kernels, plan.weights, strict=True)],
-        [b if b is None else retype(b, layout, mesh) for b, layout in zip(biases, bias_layouts, strict=True)],
+        [Kernel._make(map(typed, kernel, layouts)) for kernel, layouts in zip(kernels, kernel_layouts, strict=True)],
+        list(map(typed, biases, bias_layouts)),
         quantizers,
     )
     return tuple(_unpad(plan, y, layout) for y, layout in zip(results, out_layouts, strict=True))

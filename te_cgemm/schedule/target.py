@@ -37,10 +37,15 @@ _H100 = {
 }
 # Pipelining moves a scanned layer's FSDP collectives into its neighbours. JAX 0.11 renamed its options.
 _PIPELINED = ("all_gather", "reduce_scatter", "all_reduce")
-_RECOMMENDED: dict[str, bool | str] = {
+_RECOMMENDED: dict[str, int | str] = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
     **{f"xla_gpu_enable_pipelined_{name}": True for name in _PIPELINED},
     **{f"xla_gpu_pipeline_{name}": "COLLECTIVE_PIPELINING_MODE_ON" for name in _PIPELINED},
+}
+# XLA runs one collective beside a kernel, so a layer's FSDP gathers hide best as one. Without FSDP, merging delays.
+_MERGED_GATHERS: dict[str, int | str] = {
+    "xla_gpu_all_gather_combine_threshold_bytes": 256 << 20,
+    "xla_gpu_enable_all_gather_combine_by_dim": False,
 }
 
 
@@ -61,6 +66,7 @@ def is_stand_in(device: Any) -> bool:
     return device.platform == "gpu" and device not in jax.devices()
 
 
-def compiler_options() -> dict[str, Any]:
+def compiler_options(*, fsdp: bool = False) -> dict[str, Any]:
     """Settings for the outermost `jax.jit(step, compiler_options=...)`, limited to those that this XLA accepts."""
-    return {name: value for name, value in _RECOMMENDED.items() if _compat.accepts_compiler_option(name, value)}
+    wanted = _RECOMMENDED | (_MERGED_GATHERS if fsdp else {})
+    return {name: value for name, value in wanted.items() if _compat.accepts_compiler_option(name, value)}
