@@ -88,7 +88,7 @@ def explain(
         os.environ["TE_CGEMM_BACKEND"] = backend
 
     def judged(report: job.Report) -> job.Report:
-        return {"ok": max_exposed is None or report["exposed_fraction"] <= max_exposed, "warnings": [], **report}
+        return {"ok": max_exposed is None or report["exposed_fraction"] <= max_exposed, **report}
 
     def run(begin: Callable[[str], None]) -> job.Report:
         import jax
@@ -143,7 +143,7 @@ def _show_table(report: job.Report) -> None:
             f"Plain XLA: {plain['seconds'] * 1e6:,.0f} us and a peak of {plain['memory']['peak_bytes'] >> 20:,} MiB. "
             f"Modelled speed-up on {report['device']}, mesh {report['mesh']}: {report['speedup']:.2f}x."
         )
-    for warning in report["warnings"]:
-        console.print(f"WARNING: {warning}", style="bold yellow")
+        if plain["warnings"]:
+            console.print("WARNING: Plain XLA's step does not fit, so this speed-up says little.", style="bold yellow")
     if not report["ok"]:
         console.print("FAILED: more of the step is exposed than --max-exposed allows.", style="bold red")

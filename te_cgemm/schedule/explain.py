@@ -14,7 +14,7 @@ from te_cgemm.backends.choice import recording_decisions
 from te_cgemm.hardware import Hardware
 from te_cgemm.schedule import hlo
 from te_cgemm.schedule.explanation import Explanation
-from te_cgemm.schedule.target import h100_devices, is_stand_in
+from te_cgemm.schedule.target import h100_devices, is_stand_in, memory_bytes
 from te_cgemm.schedule.timeline import simulate
 
 
@@ -60,6 +60,7 @@ def explain(
         hardware,
         memory_of(compiled),
         [{name: value for name, value in asdict(each).items() if name != "call"} for each in dict.fromkeys(decisions)],
+        memory_bytes(offline),
     )
 
 

@@ -21,6 +21,17 @@ class Explanation:
     hardware: Hardware
     memory: Mapping[str, int] = field(default_factory=dict)
     decisions: Sequence[Mapping[str, Any]] = ()
+    device_bytes: int | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        peak = self.memory.get("peak_bytes", 0)
+        if not self.device_bytes or peak <= self.device_bytes:
+            return []
+        return [
+            f"The step needs {peak / 2**30:.1f} GiB of a device's {self.device_bytes / 2**30:.1f}. It cannot run, and "
+            "XLA gives up overlap to save memory. Use more devices, fewer layers or a smaller batch."
+        ]
 
     @property
     def collectives(self) -> list[Transfer]:
@@ -53,6 +64,7 @@ class Explanation:
             by_axes["+".join(each.axes)] += each.exposed_seconds * each.repeats
         return {
             "modelled": True,
+            "warnings": self.warnings,
             "hardware": asdict(self.hardware),
             "seconds": self.seconds,
             **{f"{lane}_seconds": seconds for lane, seconds in timeline.busy.items()},

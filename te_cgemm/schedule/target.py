@@ -8,6 +8,7 @@ from te_cgemm import _compat
 from te_cgemm.errors import UsageError
 from te_cgemm.gpus import jax_has_cuda
 
+_H100_BYTES = 79 << 30
 # An H100 SXM, as XLA's GpuTargetConfigProto describes one.
 _H100_DEVICE = {
     "core_count": 132,
@@ -22,7 +23,7 @@ _H100_DEVICE = {
     "shared_memory_per_block_optin": 227 << 10,
     "shared_memory_per_core": 228 << 10,
     "l2_cache_size": 50 << 20,
-    "device_memory_size": 79 << 30,
+    "device_memory_size": _H100_BYTES,
     "memory_bandwidth": 3_350_000_000_000,
     "block_dim_limit_x": 2**31 - 1,
     "block_dim_limit_y": 2**16 - 1,
@@ -64,6 +65,11 @@ def h100_devices(count: int) -> list[Any]:
 
 def is_stand_in(device: Any) -> bool:
     return device.platform == "gpu" and device not in jax.devices()
+
+
+def memory_bytes(stand_in: bool) -> int | None:
+    """What a program may use of one device, if that is known."""
+    return _H100_BYTES if stand_in else (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
 def compiler_options(*, fsdp: bool = False) -> dict[str, Any]:

@@ -55,3 +55,12 @@ def test_a_users_cudnn_attention_compiles_without_a_gpu_and_is_priced(options, k
     flops = 7 * 2 * 3 * 8 * 4096 * keys_seen * 128
     assert explanation.timeline.busy["gemm"] == pytest.approx(flops / hardware.flops / hardware.attention_efficiency)
     assert not explanation.timeline.unpriced
+
+
+@pytest.mark.parametrize(("gib", "fits"), [(32, True), (48, False)])
+def test_a_step_that_does_not_fit_gets_a_warning(gib, fits):
+    mesh = te.make_mesh(devices=te.h100_devices(1))
+    x = jax.ShapeDtypeStruct((gib, 1 << 28), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P()))
+    explanation = te.explain(jnp.sin, x)
+    assert bool(explanation.to_json()["warnings"]) != fits
+    assert ("WARNING: The step needs 96.0 GiB of a device's 79.0." in str(explanation)) != fits
