@@ -1,5 +1,8 @@
 """A bad call raises while tracing, and names the argument, its value and the remedy."""
 
+import importlib
+import sys
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -110,3 +113,10 @@ def test_an_unknown_backend_in_the_environment(monkeypatch):
     monkeypatch.setenv("TE_CGEMM_BACKEND", "nccl")
     with jax.set_mesh(mesh_of(1, 2)), pytest.raises(ValueError, match="TE_CGEMM_BACKEND='nccl'"):
         dense(x=jnp.zeros((4, 8, 16)))
+
+
+def test_a_flax_whose_nnx_does_not_import(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    monkeypatch.delitem(sys.modules, "te_cgemm.nnx", raising=False)
+    with pytest.raises(ImportError, match=f'Upgrade Flax.*pip install "jax<{jax.__version__}"'):
+        importlib.import_module("te_cgemm.nnx")
