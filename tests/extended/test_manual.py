@@ -41,4 +41,5 @@ def test_commands_and_links_exist(page):
         assert {each for each in own if each.startswith("-")} <= known, line
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         text = (page.parent / (target or page.name)).read_text(encoding="utf-8")
-        assert not anchor or anchor in [each.lower().replace(" ", "-") for each in re.findall(r"^#+ (.*)", text, re.M)]
+        headings = [re.sub(r"[^\w -]", "", each) for each in re.findall(r"^#+ (.*)", text, re.M)]
+        assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]
