@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from te_cgemm.context import autocast as autocast
     from te_cgemm.context import fp8_autocast as fp8_autocast
     from te_cgemm.context import global_shard_guard as global_shard_guard
-    from te_cgemm.context import use_backend as use_backend
     from te_cgemm.data.batches import shard_batches as shard_batches
     from te_cgemm.data.shards import from_local_shards as from_local_shards
     from te_cgemm.data.shards import local_shards as local_shards
@@ -37,6 +36,7 @@ if TYPE_CHECKING:
     from te_cgemm.schedule.explain import explain as explain
     from te_cgemm.schedule.target import compiler_options as compiler_options
     from te_cgemm.schedule.target import h100_devices as h100_devices
+    from te_cgemm.selection.choice import use_backend as use_backend
 
 __version__ = "0.1.0"
 
@@ -46,7 +46,7 @@ _NAMES_BY_MODULE = {
     "backends.te.job": ("collective_gemm_bootstrap",),
     "checking.gradients": ("check_gradients",),
     "collectives": ("CollectiveOp", "CollectiveOpSet", "noop_collective_op_set"),
-    "context": ("MeshResource", "autocast", "fp8_autocast", "global_shard_guard", "use_backend"),
+    "context": ("MeshResource", "autocast", "fp8_autocast", "global_shard_guard"),
     "launch.join": ("initialize",),
     "mesh": ("make_mesh",),
     "ops.dense": ("dense", "gemm"),
@@ -60,6 +60,7 @@ _NAMES_BY_MODULE = {
     "quantization.sets": ("NVTE_FP8_COLLECTION_NAME", "QuantizerFactory", "noop_quantizer_set", "update_collections"),
     "schedule.explain": ("explain",),
     "schedule.target": ("compiler_options", "h100_devices"),
+    "selection.choice": ("use_backend",),
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 __all__ = sorted(_MODULE_BY_NAME)

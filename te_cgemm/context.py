@@ -11,7 +11,6 @@ import jax
 from te_cgemm.recipe import DelayedScaling, Recipe, as_recipe
 
 Resource = str | tuple[str, ...] | None
-BACKEND_NAMES = ("auto", "ring", "ring-bulk", "te", "xla")
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,6 @@ class MeshResource:
 
 _mesh_resource = jax.make_user_context(None)
 _recipe = jax.make_user_context(None)
-_backend = jax.make_user_context(None)
 _link_is_shared = jax.make_user_context(False)
 
 
@@ -68,13 +66,6 @@ def fp8_autocast(
 
 
 @contextmanager
-def use_backend(name: str) -> Iterator[None]:
-    """Run the collective layers called inside on one backend. Any name but "auto" runs or raises."""
-    with _backend(_known_backend(f"use_backend({name!r})", name)):
-        yield
-
-
-@contextmanager
 def sharing_the_link() -> Iterator[None]:
     """Tell the layers called inside that they are part of a scanned layer whose FSDP transfers run beside them."""
     with _link_is_shared(True):
@@ -93,16 +84,5 @@ def current_recipe() -> Recipe | None:
     return _recipe.value
 
 
-def requested_backend() -> str:
-    name = os.environ.get("TE_CGEMM_BACKEND") or "auto"
-    return _backend.value or _known_backend(f"TE_CGEMM_BACKEND={name!r}", name)
-
-
 def reduces_in_float32() -> bool:
     return os.environ.get("NVTE_JAX_ALL_REDUCE_IN_FP32") == "1"
-
-
-def _known_backend(source: str, name: str) -> str:
-    if name not in BACKEND_NAMES:
-        raise ValueError(f"{source}: unknown backend. Choose one of {', '.join(BACKEND_NAMES)}.")
-    return name

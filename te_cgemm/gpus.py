@@ -38,6 +38,12 @@ def describe() -> list[str]:
     return _nvidia_smi("--query-gpu=name,memory.total,compute_cap,driver_version", "--format=csv,noheader").splitlines()
 
 
+def compute_capabilities() -> set[float]:
+    rows = re.findall(r"(\S+), (\d+\.\d+)", _nvidia_smi("--query-gpu=uuid,compute_cap", "--format=csv,noheader"))
+    visible = visible_gpus()
+    return {float(capability) for uuid, capability in rows if uuid in visible}
+
+
 def has_nvlink() -> bool:
     """Between every pair of this host's GPUs. A bridge joins only two of them."""
     rows = [line.split()[1:] for line in _nvidia_smi("topo", "-m").splitlines() if re.match(r"GPU\d+\s", line)]

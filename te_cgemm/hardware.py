@@ -15,6 +15,7 @@ class Hardware:
     # The share of a float32 accumulator's traffic that a GEMM does not hide behind its arithmetic.
     exposed_accumulator_traffic: float = 0.5
     attention_efficiency: float = 0.6  # The share of `flops` that fused attention reaches.
+    own_gemm_efficiency: float = 0.9  # The same for a GEMM that makes its own transfer. Assumed, not measured.
 
     def kernel(self, traffic: float, flops: float = 0) -> float:
         return self.kernel_latency + max(flops / self.flops, traffic / self.memory_bandwidth)

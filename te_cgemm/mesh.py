@@ -34,11 +34,11 @@ def make_mesh(
         explicit: Make the axes Explicit instead of Auto.
     """
     if devices is None:
-        devices = sorted(jax.devices(), key=lambda device: (_host_of(device), device.process_index, device.id))
+        devices = sorted(jax.devices(), key=lambda device: (host_of(device), device.process_index, device.id))
     asked = {"dp": dp, "tpsp": tpsp} if fsdp is None else {"dp": dp, "fsdp": fsdp, "tpsp": tpsp}
     names = tuple({"dp": DP_AXIS, "fsdp": FSDP_AXIS, "tpsp": TPSP_AXIS}[name] for name in asked)
     grid = np.array(devices, dtype=object).reshape(_fit_sizes(asked, len(devices)))
-    if any(len(set(map(_host_of, group))) > 1 for group in grid.reshape(-1, grid.shape[-1])):
+    if any(len(set(map(host_of, group))) > 1 for group in grid.reshape(-1, grid.shape[-1])):
         warnings.warn(
             f"A TPSP group of {grid.shape[-1]} spans hosts, so its collectives cross the network. "
             "Choose a tpsp that divides the number of devices on each host.",
@@ -47,7 +47,7 @@ def make_mesh(
     return Mesh(grid, names, axis_types=(AxisType.Explicit if explicit else AxisType.Auto,) * len(names))
 
 
-def _host_of(device: Any) -> int:
+def host_of(device: Any) -> int:
     """On GPUs, JAX's own slice index tells hosts or NVLink domains apart."""
     index = getattr(device, "slice_index", None) if device.platform != "cpu" else None
     return hosts_by_process.get(device.process_index, 0) if index is None else index

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from te_cgemm import backends
 from te_cgemm.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2  # Format 1 had no "tunings", and is read as it is.
 VARIABLE = "TE_CGEMM_WINNERS"
 Entry = dict[str, Any]
-_BACKENDS = ("ring", "ring-bulk", "te", "xla")
 
 
 def lookup(call: Mapping[str, Any]) -> Entry | None:
@@ -29,6 +29,15 @@ def digest() -> str:
     return hashlib.sha256(json.dumps(_entries_at_start(path), sort_keys=True).encode()).hexdigest()[:12] if path else ""
 
 
+def passes_of(entry: Entry) -> list[list[tuple[str, tuple[tuple[str, int], ...]]]]:
+    """For each product, the name and tuning of its forward and its backward backend."""
+    tunings = entry.get("tunings", [[{}, {}]] * len(entry["backends"]))
+    return [
+        [(name, tuple(sorted(tuning.items()))) for name, tuning in zip(names, pair, strict=True)]
+        for names, pair in zip(entry["backends"], tunings, strict=True)
+    ]
+
+
 def read(path: Path) -> list[Entry]:
     remedy = f"Make it again with `te-cgemm bench --save`, or unset {VARIABLE}."
     try:
@@ -41,7 +50,7 @@ def read(path: Path) -> list[Entry]:
     if isinstance(version, int) and version > FORMAT:
         raise UsageError(f"The saved winners {path} have format {version}, from a later release. Upgrade te_cgemm.")
     if (
-        version != FORMAT
+        version not in (1, FORMAT)
         or not isinstance(document.get("winners"), list)
         or not all(map(_is_sound, document["winners"]))
     ):
@@ -70,9 +79,13 @@ def _entries_at_start(path: str) -> list[Entry]:
 
 def _is_sound(entry: Any) -> bool:
     try:
-        pairs = entry["backends"]
-        return len(pairs) == len(entry["call"]["products"]) and all(
-            forward in _BACKENDS and backward in _BACKENDS for forward, backward in pairs
-        )
-    except (TypeError, KeyError, ValueError):
+        products = passes_of(entry)
+        for forward, backward in products:
+            for name, tuning in (forward, backward):
+                if name not in backends.LISTED:
+                    return False
+                if tuning:
+                    backends.named(name).require_tuning(tuning)
+        return len(products) == len(entry["call"]["products"])
+    except (AttributeError, TypeError, KeyError, ValueError):
         return False

@@ -1,1 +1,25 @@
-"""The ways to run a collective with its GEMM, and the choice between them."""
+"""The ways to run a collective with its GEMM. This list imports no JAX, so that the commands start at once."""
+
+import pkgutil
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from te_cgemm.backends.base import Backend
+
+AUTO = "auto"
+PLAIN = "xla"  # It hides nothing, and is what the others must beat.
+PORTABLE = "ring"  # What `auto` takes on a device that it has no model of.
+LISTED = {
+    PORTABLE: "te_cgemm.backends.ring:Ring",
+    "ring-bulk": "te_cgemm.backends.bulk:Bulk",
+    PLAIN: "te_cgemm.backends.xla:Xla",
+    "te": "te_cgemm.backends.te.backend:TransformerEngine",
+}
+
+
+def named(name: str) -> "type[Backend]":
+    return pkgutil.resolve_name(LISTED[name])
+
+
+def every() -> "list[type[Backend]]":
+    return [named(name) for name in LISTED]

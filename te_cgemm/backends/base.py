@@ -1,4 +1,4 @@
-"""What a backend computes on each device.
+"""The contract of a backend: what it computes on each device, and all that the rest of the library asks about it.
 
 With t devices in the group, and the token dims flattened around the sequence:
 
@@ -13,17 +13,41 @@ matter, so the ring leaves it as its t chunks.
 """
 
 import abc
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
+from te_cgemm.backends.estimates import Estimate
 from te_cgemm.backends.gemms import Gemms
 from te_cgemm.backends.links import Links
-from te_cgemm.plan import Plan
+from te_cgemm.mesh import AnyMesh
+from te_cgemm.plan import Plan, Weight
+from te_cgemm.quantization.sets import QuantizerSet
 
 Wide = tuple[jax.Array, ...]
+Tuning = tuple[tuple[str, int], ...]  # A backend's own settings, by name. Empty for its defaults.
+Footprint = Mapping[str, int]  # The fewest of each collective below, or of a custom call whose target holds the key.
+GATHERS, SCATTERS, PERMUTES = "all-gathers", "reduce-scatters", "permutes"
+PASSES: tuple[str, ...] = ("forward", "backward")
+LEFT_OUT, LOOPED_BACK = "left out", "looped back"
+
+
+@dataclass(frozen=True)
+class Call:
+    """A layer's call, as a backend is asked about it."""
+
+    plan: Plan
+    quantizers: Sequence[QuantizerSet]  # One set for each product.
+    by_name: bool  # Otherwise `auto` asks.
+
+    @property
+    def products(self) -> list[tuple[Weight, ...]]:
+        """For each collective, the weights that share it: one for a dense layer, two for an MLP."""
+        return [tuple(weights) for _, weights in itertools.groupby(self.plan.weights, lambda weight: weight.op)]
 
 
 @dataclass(frozen=True)
@@ -32,9 +56,62 @@ class Backend(abc.ABC):
 
     name: ClassVar[str]
     needs_order: ClassVar[bool] = False  # It cannot take a wide value in chunks.
+    keeps_gather: ClassVar[bool] = False  # XLA may reuse its forward gather in the backward pass.
+    # Beyond a saved winner, `auto` takes a backend that is preferred if it can run, and else the best that is modelled.
+    is_preferred: ClassVar[bool] = False
+    modelled_passes: ClassVar[tuple[str, ...]] = ()
+    # What becomes of its transfers on `ImaginedLinks`, if it can run on them.
+    alone: ClassVar[str] = ""
+    checks_on_one_gpu: ClassVar[bool] = False  # With one GPU, `check` lets its ranks share it in place of using CPUs.
     plan: Plan
     gemms: Gemms
     links: Links
+    tuning: Tuning = ()
+
+    @classmethod
+    def state(cls) -> tuple[bool, str]:
+        """For `doctor`, without starting a device: whether this machine can run it, and what to know or do."""
+        return True, "runs on any JAX platform"
+
+    @classmethod
+    def is_present(cls) -> bool:
+        """Whether a user here would expect it, so that `bench` tries it and a choice says why it was passed over."""
+        return True
+
+    @classmethod  # noqa: B027
+    def join_job(cls) -> None:
+        """Called on all ranks once they have met, which is the last time that they are sure to be together."""
+
+    @classmethod
+    def refusals(cls, call: Call) -> list[str]:
+        """Each reason, with its remedy, not to run this call. All ranks must get the same answer."""
+        return []
+
+    @classmethod
+    def peers_on(cls, mesh: AnyMesh) -> tuple[str, str] | None:
+        """If it can stand in for its peers: which kind it has on this mesh, and what a result then does not show."""
+        return None
+
+    @classmethod
+    def tunings(cls, mesh: AnyMesh) -> Sequence[Tuning]:
+        """What `bench` tries for each pass, the default first."""
+        return [()]
+
+    @classmethod
+    def require_tuning(cls, tuning: Tuning) -> None:
+        """Raise a ValueError for settings from a file that it could not run."""
+        if tuning:
+            raise ValueError("it has no settings")
+
+    @classmethod
+    def seconds(cls, sizes: Estimate, backward: bool, reuses_gather: bool) -> float:
+        """For each of its `modelled_passes`."""
+        raise NotImplementedError
+
+    @classmethod
+    @abc.abstractmethod
+    def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
+        """What a compiled pass holds, in a group of `size`. It holds no collective that is not named."""
 
     @abc.abstractmethod
     def gather_gemm(self, x: jax.Array, kernel: jax.Array, in_order: bool) -> Wide: ...

@@ -9,14 +9,29 @@ from dataclasses import dataclass
 import jax
 from jax.lax import optimization_barrier as fence
 
-from te_cgemm.backends.base import Wide
+from te_cgemm.backends.base import GATHERS, SCATTERS, Footprint, Wide
+from te_cgemm.backends.estimates import Estimate
 from te_cgemm.backends.ring import Ring, fence_latest
 from te_cgemm.backends.xla import by_rank, grads_beside_collectives
+from te_cgemm.mesh import AnyMesh
 
 
 @dataclass(frozen=True)
 class Bulk(Ring):
     name = "ring-bulk"
+    modelled_passes = ("backward",)
+
+    @classmethod
+    def seconds(cls, sizes: Estimate, backward: bool, reuses_gather: bool) -> float:
+        rearranging = sizes.copy(sizes.ring_size * sizes.features)
+        if sizes.gathers:
+            return 2 * max(sizes.whole_gemm, sizes.collective) + rearranging * (sizes.has_outer_dim and sizes.in_order)
+        step = sizes.chunk_gemm + sizes.reorder + sizes.copy(sizes.hidden)
+        return sizes.ring(step) + sizes.whole_gemm + rearranging * (not sizes.in_order)
+
+    @classmethod
+    def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
+        return {GATHERS: 1, SCATTERS: 1} if gathers and backward else super().footprint(mesh, size, gathers, backward)
 
     def gather_gemm_grads(self, x: jax.Array, kernel: jax.Array, dy: Wide) -> tuple[jax.Array, jax.Array]:
         # Tied to dy, this gather of x cannot be merged with the forward one, whose result would stay in memory.

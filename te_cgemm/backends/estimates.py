@@ -1,4 +1,4 @@
-"""Modelled times of each backend's passes, from shapes alone, so that all ranks choose alike."""
+"""The terms of the backends' modelled times. They come from shapes alone, so that all ranks choose alike."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from te_cgemm import context
 from te_cgemm.hardware import Hardware
 from te_cgemm.plan import Plan, Weight
 
@@ -33,78 +32,45 @@ class Estimate:
         sizes = (plan.group.size, math.prod(shard), hidden, features, jnp.dtype(plan.dtype).itemsize)
         return Estimate(weights[0].op.is_all_gather, *sizes, has_outer_dim, in_order, Hardware())
 
-    def seconds(self, forward: str, backward: str) -> float:
-        # A scan cannot reuse it. XLA then moves the second gather a layer ahead, among the FSDP transfers.
-        reuses_gather = forward == "xla" and not context.link_is_shared()
-        return self.forward_seconds(forward) + self._backward(backward, reuses_gather)
-
-    def forward_seconds(self, backend: str) -> float:
-        if backend == "xla":
-            return self._whole_gemm + self._plain_collective
-        return self._ring(self._chunk_gemm + self._reorder) + (0 if self.gathers else self._sum)
-
-    def _backward(self, backend: str, reuses_gather: bool) -> float:
-        t, gemm, chunk_gemm = self.ring_size, self._whole_gemm, self._chunk_gemm + self._reorder
-        if backend == "ring":
-            accumulator = 4 * self.hidden * self.features
-            exposed = 2 * accumulator * self.hardware.exposed_accumulator_traffic / self.hardware.memory_bandwidth
-            term, rounding = self._chunk_gemm + exposed, self.hardware.kernel(1.5 * accumulator)
-            if self.gathers:
-                return self._ring(chunk_gemm) + self._ring(term) + self._sum + rounding
-            return self._ring(chunk_gemm + self._reorder + term) + rounding
-        if backend == "ring-bulk" and self.gathers:
-            return 2 * max(gemm, self._collective) + self._copy(t * self.features) * (
-                self.has_outer_dim and self.in_order
-            )
-        if backend == "ring-bulk":
-            return (
-                self._ring(chunk_gemm + self._copy(self.hidden))
-                + gemm
-                + self._copy(t * self.features) * (not self.in_order)
-            )
-        if not self.gathers:
-            return self._plain_collective + 2 * gemm
-        return gemm + max(gemm, self._collective) + self._transpose + (0 if reuses_gather else self._plain_collective)
-
-    def _ring(self, step: float) -> float:
-        return step + (self.ring_size - 1) * max(step, self.hardware.transfer(self._narrow_bytes))
+    def ring(self, step: float) -> float:
+        return step + (self.ring_size - 1) * max(step, self.hardware.transfer(self.narrow_bytes))
 
     def _gemm(self, rows: int) -> float:
         entries = rows * (self.hidden + self.features) + self.hidden * self.features
         return self.hardware.kernel(entries * self.itemsize, 2 * rows * self.hidden * self.features)
 
-    def _copy(self, width: int) -> float:
+    def copy(self, width: int) -> float:
         return self.hardware.kernel(2 * self.rows * width * self.itemsize)
 
     @property
-    def _narrow_bytes(self) -> int:
+    def narrow_bytes(self) -> int:
         return self.rows * self.hidden * self.itemsize
 
     @property
-    def _chunk_gemm(self) -> float:
+    def chunk_gemm(self) -> float:
         return self._gemm(self.rows)
 
     @property
-    def _whole_gemm(self) -> float:
+    def whole_gemm(self) -> float:
         return self._gemm(self.ring_size * self.rows)
 
     @property
-    def _reorder(self) -> float:
-        return self._copy(self.features) * self.in_order
+    def reorder(self) -> float:
+        return self.copy(self.features) * self.in_order
 
     @property
-    def _sum(self) -> float:
-        return self.hardware.kernel((self.ring_size + 1) * self._narrow_bytes)
+    def sum(self) -> float:
+        return self.hardware.kernel((self.ring_size + 1) * self.narrow_bytes)
 
     @property
-    def _collective(self) -> float:
-        return self.hardware.transfer((self.ring_size - 1) * self._narrow_bytes)
+    def collective(self) -> float:
+        return self.hardware.transfer((self.ring_size - 1) * self.narrow_bytes)
 
     @property
-    def _transpose(self) -> float:
+    def transpose(self) -> float:
         """A plain collective along the sequence needs that dim outermost."""
-        return self._copy(self.ring_size * min(self.hidden, self.features)) * self.has_outer_dim
+        return self.copy(self.ring_size * min(self.hidden, self.features)) * self.has_outer_dim
 
     @property
-    def _plain_collective(self) -> float:
-        return self._collective + self._transpose
+    def plain_collective(self) -> float:
+        return self.collective + self.transpose

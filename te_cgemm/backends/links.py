@@ -36,3 +36,26 @@ class Links:
 
     def scatter(self, partial: jax.Array, dim: int) -> jax.Array:
         return reduce_scatter(partial, self.group.axes, dim)
+
+
+@dataclass(frozen=True)
+class ImaginedLinks(Links):
+    """Those of a rank that runs alone. Every transfer is over at once, and brings an array that already exists."""
+
+    own_rank: jax.Array
+    gathered: jax.Array
+    bandwidth: float  # For a backend that makes its own transfers to hold them to.
+
+    def rank(self) -> jax.Array:
+        return self.own_rank
+
+    def send(self, chunk: jax.Array, distance: int) -> jax.Array:
+        return chunk
+
+    def gather(self, chunk: jax.Array, dim: int) -> jax.Array:
+        return self.gathered.reshape(
+            [length * self.group.size if d == dim else length for d, length in enumerate(chunk.shape)]
+        )
+
+    def scatter(self, partial: jax.Array, dim: int) -> jax.Array:
+        return partial

@@ -16,12 +16,32 @@ import jax.numpy as jnp
 from jax.lax import optimization_barrier as fence
 
 from te_cgemm import _compat
-from te_cgemm.backends.base import Backend, Wide
+from te_cgemm.backends.base import LEFT_OUT, PASSES, PERMUTES, Backend, Footprint, Wide
+from te_cgemm.backends.estimates import Estimate
+from te_cgemm.mesh import AnyMesh
 
 
 @dataclass(frozen=True)
 class Ring(Backend):
     name = "ring"
+    modelled_passes = PASSES
+    alone = LEFT_OUT
+
+    @classmethod
+    def seconds(cls, sizes: Estimate, backward: bool, reuses_gather: bool) -> float:
+        chunk, hardware = sizes.chunk_gemm + sizes.reorder, sizes.hardware
+        if not backward:
+            return sizes.ring(chunk) + (0 if sizes.gathers else sizes.sum)
+        accumulator = 4 * sizes.hidden * sizes.features
+        exposed = 2 * accumulator * hardware.exposed_accumulator_traffic / hardware.memory_bandwidth
+        term, rounding = sizes.chunk_gemm + exposed, hardware.kernel(1.5 * accumulator)
+        if sizes.gathers:
+            return sizes.ring(chunk) + sizes.ring(term) + sizes.sum + rounding
+        return sizes.ring(chunk + sizes.reorder + term) + rounding
+
+    @classmethod
+    def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
+        return {PERMUTES: size - 1}
 
     def gather_gemm(self, x: jax.Array, kernel: jax.Array, in_order: bool) -> Wide:
         y: Wide = ()

@@ -5,13 +5,28 @@ from dataclasses import dataclass
 import jax
 from jax.lax import optimization_barrier as fence
 
-from te_cgemm.backends.base import Backend, Wide
+from te_cgemm.backends.base import GATHERS, PASSES, SCATTERS, Backend, Footprint, Wide
+from te_cgemm.backends.estimates import Estimate
+from te_cgemm.mesh import AnyMesh
 
 
 @dataclass(frozen=True)
 class Xla(Backend):
     name = "xla"
     needs_order = True
+    keeps_gather = True
+    modelled_passes = PASSES
+
+    @classmethod
+    def seconds(cls, sizes: Estimate, backward: bool, reuses_gather: bool) -> float:
+        gemm, plain = sizes.whole_gemm, sizes.plain_collective
+        if not (backward and sizes.gathers):
+            return plain + gemm * (1 + backward)
+        return gemm + max(gemm, sizes.collective) + sizes.transpose + (0 if reuses_gather else plain)
+
+    @classmethod
+    def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
+        return {GATHERS: 1, SCATTERS: 1} if gathers and backward else {GATHERS if gathers != backward else SCATTERS: 1}
 
     def gather_gemm(self, x: jax.Array, kernel: jax.Array, in_order: bool) -> Wide:
         return (self._restored(self.gemms.output(self.links.gather(x, self._dim), kernel, self.plan.dtype)),)

@@ -47,7 +47,7 @@ def explain_request(
             compiler_options=_OFFLINE if offline else None,
         )
 
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), context.autocast(bool(recipe), recipe):
+    with jax.set_mesh(mesh), context.autocast(bool(recipe), recipe):
         ours, plain = one(True), one(False)
     about = {"device": devices[0].device_kind, "jax": jax.__version__, "mesh": dict(mesh.shape)}
     return about | ours.to_json() | {"plain": plain.to_json(), "speedup": plain.seconds / ours.seconds}

@@ -1,7 +1,7 @@
 """One device's share of a layer, taken apart: its GEMMs without transfers, and its collectives without GEMMs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,39 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
-from te_cgemm.backends.choice import BACKENDS, choose, needs_order
 from te_cgemm.backends.estimates import Estimate
 from te_cgemm.backends.gemms import Gemms
-from te_cgemm.backends.links import Links
+from te_cgemm.backends.links import ImaginedLinks, Links
 from te_cgemm.benchmarks.workloads import LayerWorkload
 from te_cgemm.mesh import TPSP_AXIS
 from te_cgemm.plan import Plan, WeightRequest, make_plan
 from te_cgemm.quantization.sets import noop_quantizer_set
+from te_cgemm.selection.choice import Strategy, choose
 
 Call = Callable[[], Any]
 Arrays = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class _NoLinks(Links):
-    """Every transfer is over at once, and brings an array that already exists."""
-
-    own_rank: jax.Array
-    gathered: jax.Array
-
-    def rank(self) -> jax.Array:
-        return self.own_rank
-
-    def send(self, chunk: jax.Array, distance: int) -> jax.Array:
-        return chunk
-
-    def gather(self, chunk: jax.Array, dim: int) -> jax.Array:
-        return self.gathered.reshape(
-            [length * self.group.size if d == dim else length for d, length in enumerate(chunk.shape)]
-        )
-
-    def scatter(self, partial: jax.Array, dim: int) -> jax.Array:
-        return partial
 
 
 @dataclass(frozen=True)
@@ -73,18 +51,15 @@ class Share:
 
         return self._prepare([run] * len(self.sizes))
 
-    def without_transfers(self, backend: str) -> Call:
-        """All that the backend computes, with its copies and sums. Without transfers "xla" is the whole GEMMs."""
-        if backend == "auto":
-            strategies = choose(self.plan, [noop_quantizer_set] * len(self.sizes))
-            names = [(each.forward.name, each.backward.name) for each in strategies]
-        else:
-            names = [(backend, backend)] * len(self.sizes)
-        in_order = needs_order(names)
+    def alone(self, link_bandwidth: float) -> Call:
+        """All that the backends in use compute, with their copies and sums, and no other rank."""
 
-        def run(pair: tuple[str, str], each: Estimate, a: Arrays) -> Any:
-            links = _NoLinks(self.plan.group, a["rank"], a["gathered"])
-            forward, backward = (BACKENDS[name](self.plan, Gemms(), links) for name in pair)
+        def run(strategy: Strategy, each: Estimate, a: Arrays) -> Any:
+            links, in_order = (
+                ImaginedLinks(self.plan.group, a["rank"], a["gathered"], link_bandwidth),
+                strategy.in_order,
+            )
+            forward, backward = replace(strategy.forward, links=links), replace(strategy.backward, links=links)
             wide = (a["wide"],) if in_order else a["chunks"]
             if each.gathers:
                 y: Any = forward.gather_gemm(a["narrow"], a["kernel"], in_order)
@@ -96,7 +71,16 @@ class Share:
                 )
             return y, [grads[0], grads[1].astype(self.plan.dtype)] * self.workload.backward
 
-        return self._prepare([partial(run, pair) for pair in names])
+        strategies = choose(self.plan, [noop_quantizer_set] * len(self.sizes))
+        return self._prepare([partial(run, strategy) for strategy in strategies])
+
+    @property
+    def link_bytes(self) -> int:
+        """What one rank sends. An all-gather's backward pass scatters one gradient and gathers again for the other."""
+        return sum(
+            (each.ring_size - 1) * each.narrow_bytes * (1 + self.workload.backward * (1 + each.gathers))
+            for each in self.sizes
+        )
 
     def collectives(self) -> Call:
         """The plain all-gathers and reduce-scatters of the layer, on the whole mesh."""

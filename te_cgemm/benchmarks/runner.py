@@ -10,13 +10,16 @@ from typing import Any
 import jax
 
 from te_cgemm import context, winners
+from te_cgemm.backends import AUTO
 from te_cgemm.benchmarks import layers, step
 from te_cgemm.benchmarks.parts import imagined_mesh
 from te_cgemm.benchmarks.request import Request
 from te_cgemm.benchmarks.workloads import LayerWorkload
 from te_cgemm.errors import UsageError
+from te_cgemm.hardware import Hardware
 from te_cgemm.mesh import make_mesh
 from te_cgemm.recipe import RECIPES
+from te_cgemm.selection.choice import use_backend
 
 Report = dict[str, Any]
 _CPU_WARNING = "These are CPU timings. They show nothing about overlap, or about speed on GPUs."
@@ -34,6 +37,7 @@ class Bench:
     dump_hlo: Path | None = None
     peak_tflops: float | None = None
     min_utilization: float | None = None
+    link_bandwidth: float = Hardware.link_bandwidth
 
     def run(self, begin: Callable[[str], None], progress: Callable[[int, int], None]) -> Report:
         platform, devices = "cpu" if jax.default_backend() == "cpu" else "gpu", self.imagined_tpsp or jax.device_count()
@@ -58,7 +62,7 @@ class Bench:
         ):
             if self.request.model:
                 begin(f"timing {self.request.model}")
-                with context.use_backend(self.backends[0] if self.backends else "auto"):
+                with use_backend(self.backends[0] if self.backends else AUTO):
                     report |= step.bench_step(
                         self.request, shapes, mesh, self.rounds, on_round, self._peak(), self.dump_hlo
                     )
@@ -66,9 +70,10 @@ class Bench:
                 workload = LayerWorkload(kind, shapes, self.request.dtype, mesh, backward)
                 begin(f"timing {workload.name}, {'forward and backward' if backward else 'forward'}")
                 if self.imagined_tpsp:
-                    report["cases"].append(layers.bench_chunking(workload, self.rounds, on_round))
+                    case = layers.bench_alone(workload, self.backends, self.link_bandwidth, self.rounds, on_round)
                 else:
-                    report["cases"].append(layers.bench_layer(workload, self.backends, self.rounds, on_round))
+                    case = layers.bench_layer(workload, self.backends, self.rounds, on_round)
+                report["cases"].append(case)
         self._apply_gates(report)
         if self.save:
             self._save(self.save, report)

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from te_cgemm.exchange import all_gather
 
 _SAMPLE_S = 0.02  # Long enough that the first dispatch and the last wait do not count.
 _MOST_CALLS = 100
+Name = TypeVar("Name")
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,15 @@ class Timing:
 
 
 def time_interleaved(
-    calls: Mapping[str, Callable[[], Any]], rounds: int, on_round: Callable[[], None] = lambda: None
-) -> dict[str, Timing]:
+    calls: Mapping[Name, Callable[[], Any]], rounds: int, on_round: Callable[[], None] = lambda: None
+) -> dict[Name, Timing]:
     """The seconds for one call, the same on all ranks: a sample is as slow as its slowest rank."""
     for call in calls.values():
         jax.block_until_ready(call())
     once = np.max(all_gather("timing", [_seconds(call, 1) for call in calls.values()]), axis=0)
     counts = {name: min(_MOST_CALLS, math.ceil(_SAMPLE_S / seconds)) for name, seconds in zip(calls, once, strict=True)}
     names = list(calls)
-    samples: dict[str, list[float]] = {name: [] for name in calls}
+    samples: dict[Name, list[float]] = {name: [] for name in calls}
     for number in range(rounds):
         first = number % len(names)
         for name in names[first:] + names[:first]:

@@ -1,45 +1,55 @@
-"""Reading from a compiled program which backend it really holds."""
+"""Reading from a compiled program which backends it really holds."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 
+from te_cgemm.backends.base import GATHERS, PASSES, PERMUTES, SCATTERS
 from te_cgemm.collectives import CollectiveOp
+from te_cgemm.mesh import AnyMesh, roles_of, size_of
+from te_cgemm.selection.picks import Choice, label
 
 _COLLECTIVE = re.compile(r" (all-gather|reduce-scatter|all-to-all|all-reduce|collective-permute)(?:-start)?\((.*)")
-_TE_KERNEL = "te_gemm"
+_CUSTOM_CALL = re.compile(r'custom_call_target="([^"]*)"(.*)')
 _SCOPE = re.compile(r"te_cgemm\.[\w-]+\.\w+\.(?:forward|backward)")
+_OPCODES = {GATHERS: ["all-gather"], SCATTERS: ["reduce-scatter", "all-to-all"], PERMUTES: ["collective-permute"]}
 
 
 def collectives_by_scope(hlo: str) -> Counter[tuple[str, str]]:
     """Counts by the layer's scope, which is empty outside our layers, and the kind of collective."""
+    return _by_scope(_COLLECTIVE, hlo)
+
+
+def backend_problems(hlo: str, choice: Choice, ops: Sequence[CollectiveOp], mesh: AnyMesh) -> list[str]:
+    """Empty if each pass of each collective left the footprint of its backend."""
+    collectives, calls, problems = collectives_by_scope(hlo), _by_scope(_CUSTOM_CALL, hlo), []
+    size = size_of(roles_of(mesh).tpsp, mesh)
+    for op, pair in zip(ops, choice, strict=True):
+        footprints = {
+            f"te_cgemm.{pick.name}.{op.value}.{name}": pick.backend.footprint(mesh, size, op.is_all_gather, bool(i))
+            for i, (pick, name) in enumerate(zip(pair, PASSES, strict=True))
+        }
+        faults = [f"nothing named {scope}" for scope in footprints if scope not in hlo]
+        for kind, opcodes in _OPCODES.items() if size > 1 else ():
+            # Both passes count together, because XLA may merge their gathers and keep either name.
+            found = sum(collectives[scope, opcode] for scope in footprints for opcode in opcodes)
+            wanted = [each[kind] for each in footprints.values() if kind in each]
+            least = max(wanted, default=0) if kind == GATHERS else sum(wanted)
+            if found < least or (found and not wanted):
+                faults.append(f"{found} {kind} in place of {least}")
+        for scope, footprint in footprints.items() if size > 1 else ():
+            for target in footprint.keys() - _OPCODES.keys():
+                found = sum(count for (where, name), count in calls.items() if where == scope and target in name)
+                faults += [f"{found} calls of {target} in {scope}"] * (found < footprint[target])
+        if faults:
+            has = " and ".join(faults)
+            problems.append(f"the backend {label((pair,))} did not run: for {op.value}, the compiled program has {has}")
+    return problems
+
+
+def _by_scope(instruction: re.Pattern[str], hlo: str) -> Counter[tuple[str, str]]:
     found: Counter[tuple[str, str]] = Counter()
-    for kind, rest in _COLLECTIVE.findall(hlo):
+    for kind, rest in instruction.findall(hlo):
         scope = _SCOPE.search(rest)
         found[scope[0] if scope else "", kind] += 1
     return found
-
-
-def backend_problems(hlo: str, backend: str, ops: Sequence[CollectiveOp], tpsp: int) -> list[str]:
-    """Empty if each collective ran on `backend` in both passes."""
-    found, problems = collectives_by_scope(hlo), []
-    for op in ops:
-        scopes = [f"te_cgemm.{backend}.{op.value}.{direction}" for direction in ("forward", "backward")]
-        # Both passes count together, because XLA may merge their gathers and keep either name.
-        permutes = sum(found[scope, "collective-permute"] for scope in scopes)
-        plain = sum(found[scope, kind] for scope in scopes for kind in ("all-gather", "reduce-scatter", "all-to-all"))
-        if backend == "te":
-            kernels = [line for line in hlo.splitlines() if _TE_KERNEL in line]
-            ran = all(any(scope in line for line in kernels) for scope in scopes) and not permutes
-        elif backend == "xla":
-            ran = plain >= 2 and not permutes
-        elif backend == "ring-bulk" and op.is_all_gather:
-            ran = plain >= 2 and permutes >= tpsp - 1
-        else:
-            ran = not plain and permutes >= 2 * (tpsp - 1)
-        if not all(scope in hlo for scope in scopes) or (tpsp > 1 and not ran):
-            problems.append(
-                f"the backend {backend} did not run: the compiled program has {permutes} of its permutes and "
-                f"{plain} of its plain collectives for {op.value}"
-            )
-    return problems

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from te_cgemm import context
-from te_cgemm.backends.choice import recording_decisions
+from te_cgemm.backends import AUTO, named
 from te_cgemm.checking import evidence, sample
 from te_cgemm.checking.cases import Case, make_cases
 from te_cgemm.checking.compare import FP8_LIMIT, FP8_ORACLE_LIMIT, LIMITS, Comparison
@@ -20,6 +20,10 @@ from te_cgemm.checking.shards import compare_everywhere, same_shard_of
 from te_cgemm.exchange import all_gather
 from te_cgemm.mesh import make_mesh
 from te_cgemm.recipe import RECIPES
+from te_cgemm.selection import picks
+from te_cgemm.selection.choice import forcing, recording_decisions, use_backend
+from te_cgemm.selection.model import covering_choices
+from te_cgemm.selection.picks import Choice
 
 Report = dict[str, Any]
 Results = dict[str, jax.Array]
@@ -34,8 +38,8 @@ def run_check(settings: Settings, on_case: Callable[[str], None] = lambda name: 
     with jax.set_mesh(mesh), jax.default_matmul_precision("highest"), context.autocast(bool(recipe), recipe):
         for case in make_cases(settings, sizes):
             on_case(case.name)
-            picked = _picked(case) if "auto" in settings.backends else []
-            cases += _CaseRun(case, mesh, sizes, positions).check(settings.named_backends(platform, picked))
+            cases += _CaseRun(case, mesh, sizes, positions).check(_choices(case, settings.backends))
+    caveats = [named(name).peers_on(mesh) for name in dict.fromkeys(name for case in cases for name in case["peers"])]
     return {
         "ok": all(case["ok"] for case in cases),
         "platform": platform,
@@ -47,15 +51,22 @@ def run_check(settings: Settings, on_case: Callable[[str], None] = lambda name: 
         "sizes": {name: size for name, size in asdict(sizes).items() if name not in ("dp", "tpsp")},
         "oracle_tokens": sizes.batch * len(positions),
         "cases": cases,
+        "warnings": [each[1] for each in caveats if each and each[1]],
     }
 
 
-def _picked(case: Case) -> list[str]:
-    """The backends that `auto` takes for this case here."""
-    operands = {name: jax.ShapeDtypeStruct(field.shape, field.dtype) for name, field in case.operands.items()}
-    with context.use_backend("auto"), recording_decisions() as decisions:
-        jax.eval_shape(lambda named: case.apply(named, True), operands)
-    return [name for each in decisions for name in (each.forward, each.backward)]
+def _choices(case: Case, names: tuple[str, ...]) -> list[Choice]:
+    """`auto` stands for all that it may choose at other sizes or on other devices, and for what it chooses here."""
+    choices = []
+    for name in names:
+        if name != AUTO:
+            choices.append(picks.everywhere(name, len(case.ops)))
+            continue
+        operands = {name: jax.ShapeDtypeStruct(field.shape, field.dtype) for name, field in case.operands.items()}
+        with use_backend(AUTO), recording_decisions() as decisions:
+            jax.eval_shape(lambda each: case.apply(each, True), operands)
+        choices += [*covering_choices(len(case.ops)), tuple(each.picks for each in decisions)]
+    return list(dict.fromkeys(choices))
 
 
 @dataclass
@@ -65,7 +76,7 @@ class _CaseRun:
     sizes: Sizes
     positions: np.ndarray
 
-    def check(self, backends: tuple[str, ...]) -> list[Report]:
+    def check(self, choices: list[Choice]) -> list[Report]:
         case = self.case
         limit = reference_limit = LIMITS[case.cotangent.dtype.name]
         if context.current_recipe():
@@ -82,14 +93,14 @@ class _CaseRun:
         reference = self._compile(operands, cotangent, collective=False)
         trust = compare_everywhere(reference(operands, sampled_cotangent), oracle, "the reference", "oracle", limit)
         expected, reports = same_shard_of(reference(operands, cotangent)), []
-        for backend in backends:
-            with context.use_backend(backend):
-                ours = self._compile(operands, cotangent, collective=True)
-            problems = evidence.backend_problems(ours.as_text() or "", backend, case.ops, self.sizes.tpsp)
+        for choice in choices:
+            with forcing(choice):
+                ours, label = self._compile(operands, cotangent, collective=True), picks.label(choice)
+            problems = evidence.backend_problems(ours.as_text() or "", choice, case.ops, self.mesh)
             problems = list(dict.fromkeys(problem for rank in all_gather("check", problems) for problem in rank))
-            comparisons = compare_everywhere(ours(operands, cotangent), expected, backend, "reference", reference_limit)
-            comparisons += compare_everywhere(ours(operands, sampled_cotangent), oracle, backend, "oracle", limit)
-            reports.append(self._report(backend, limit, comparisons + trust, problems))
+            comparisons = compare_everywhere(ours(operands, cotangent), expected, label, "reference", reference_limit)
+            comparisons += compare_everywhere(ours(operands, sampled_cotangent), oracle, label, "oracle", limit)
+            reports.append(self._report(choice, limit, comparisons + trust, problems))
         return reports
 
     def _sharding(self, field: Field) -> NamedSharding:
@@ -106,7 +117,7 @@ class _CaseRun:
 
     def _compile(self, operands: Results, cotangent: jax.Array, collective: bool) -> jax.stages.Compiled:
         def step(operands: Results, cotangent: jax.Array) -> Results:
-            output, pull_back = jax.vjp(lambda named: self.case.apply(named, collective), operands)
+            output, pull_back = jax.vjp(lambda each: self.case.apply(each, collective), operands)
             return {"output": output} | {f"d_{name}": grad for name, grad in pull_back(cotangent)[0].items()}
 
         shardings = {name: self._sharding(field) for name, field in self._tensors.items()}
@@ -116,12 +127,15 @@ class _CaseRun:
     def _tensors(self) -> Mapping[str, Field]:
         return {"output": self.case.cotangent} | {f"d_{name}": field for name, field in self.case.operands.items()}
 
-    def _report(self, backend: str, limit: float, comparisons: list[Comparison], problems: list[str]) -> Report:
+    def _report(self, choice: Choice, limit: float, comparisons: list[Comparison], problems: list[str]) -> Report:
         failures = problems + [each.describe() for each in comparisons if not each.ok]
+        stand_ins = {each.name: each.peers_on(self.mesh) for each in picks.backends_in(choice)}
         by_tensor = {name: [each for each in comparisons if each.tensor == name] for name in self._tensors}
         return {
             "name": self.case.name,
-            "backend": backend,
+            "backend": picks.label(choice),
+            **picks.to_json(choice),
+            "peers": {name: peers[0] for name, peers in stand_ins.items() if peers and self.sizes.tpsp > 1},
             "ok": not failures,
             "limit": limit,
             "errors": {name: _number(max(each.error for each in group)) for name, group in by_tensor.items()},

@@ -1,9 +1,9 @@
 """What `te-cgemm check` is asked to do. It imports no JAX, so that nonsense is refused at once."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
+from te_cgemm.backends import AUTO
 from te_cgemm.errors import UsageError
 
 LAYERS = ("dense", "gemm", "layernorm_dense", "layernorm_mlp")
@@ -33,7 +33,7 @@ class Settings:
 
     layers: tuple[str, ...] = ("dense", "layernorm_mlp")
     collectives: tuple[str, ...] = COLLECTIVES
-    backends: tuple[str, ...] = ("auto",)
+    backends: tuple[str, ...] = (AUTO,)
     dtypes: tuple[str, ...] = ("bfloat16",)
     tensor_parallel_size: int | None = None
     enable_data_parallel: bool = False
@@ -43,13 +43,6 @@ class Settings:
     hidden_out: int | None = None
     seed: int = 0
     quantize_recipe: str | None = None
-
-    def named_backends(self, platform: str, picked: Iterable[str]) -> tuple[str, ...]:
-        """`auto` stands for each backend that it may pick, so that plain XLA is never compared only with itself."""
-        automatic = (*(("ring", "ring-bulk", "xla") if platform == "gpu" else ("ring",)), *({"te"} & set(picked)))
-        return tuple(
-            dict.fromkeys(each for name in self.backends for each in (automatic if name == "auto" else (name,)))
-        )
 
     def sizes(self, devices: int, platform: str) -> Sizes:
         dp, tpsp = mesh_sizes(devices, self.tensor_parallel_size, self.enable_data_parallel)

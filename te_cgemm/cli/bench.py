@@ -11,6 +11,7 @@ from te_cgemm import winners
 from te_cgemm.benchmarks.request import Request
 from te_cgemm.cli import bench_table, job, options, terminal
 from te_cgemm.errors import UsageError
+from te_cgemm.hardware import Hardware
 
 _IMAGINED_TPSP = 8
 
@@ -21,8 +22,11 @@ def bench(
     collective_type: options.CollectiveType = None,
     model: options.ModelFlag = None,
     single_gpu: Annotated[
-        bool, typer.Option("--single-gpu", help="One rank's share of a ring, without transfers: the cost of chunking.")
+        bool, typer.Option("--single-gpu", help="One rank's share of a layer, beside whole GEMMs.")
     ] = False,
+    link_gbps: Annotated[
+        float | None, typer.Option(min=1, help="With --single-gpu, hold looped-back transfers to this. Default: 300.")
+    ] = None,
     backend: Annotated[list[options.Backend] | None, typer.Option(help="May be repeated. Default: all.")] = None,
     dtype: options.Dtype = options.Dtype.bfloat16,
     quantize_recipe: options.QuantizeRecipe = None,
@@ -63,14 +67,15 @@ def bench(
     backends = tuple(dict.fromkeys(map(str, backend or ())))
     for clash, problem in (
         (
-            single_gpu and (model or save or quantize_recipe or backend),
-            "--single-gpu takes no --model, --save, --backend or --quantize-recipe",
+            single_gpu and (model or save or quantize_recipe),
+            "--single-gpu takes no --model, --save or --quantize-recipe",
         ),
         (single_gpu and (num_processes or 1) > 1, "--single-gpu runs in one process"),
         (
             save and (model or share_gpus or quantize_recipe),
             "--save takes no --model, --share-gpus or --quantize-recipe",
         ),
+        (link_gbps and not single_gpu, "--link-gbps needs --single-gpu"),
         (memory_budget and not save, "--memory-budget needs --save"),
         (not model and (dump_hlo or min_utilization is not None), "--dump-hlo and --min-utilization need --model"),
         (model and len(backends) > 1, "--model takes one --backend"),
@@ -87,8 +92,9 @@ def bench(
         from te_cgemm.benchmarks.runner import Bench
 
         budget = memory_budget and memory_budget << 20
+        link = link_gbps * 1e9 if link_gbps else Hardware.link_bandwidth
         settings = Bench(
-            request, backends, rounds, imagined, save, budget, profile, dump_hlo, peak_tflops, min_utilization
+            request, backends, rounds, imagined, save, budget, profile, dump_hlo, peak_tflops, min_utilization, link
         )
         report = settings.run(begin, terminal.show_progress)
         report["warnings"] += ["The ranks share a GPU, so these timings show nothing about overlap."] * share_gpus

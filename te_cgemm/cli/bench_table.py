@@ -19,6 +19,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "utilization": ("of peak", "{:.1%}".format),
     "speedup": ("speed-up", "{:.2f}x".format),
     "cost": ("cost", "{:.3f}x".format),
+    "link_seconds": ("link us", lambda value: f"{value * 1e6:,.0f}"),
+    "over_limit": ("over limit", "{:.3f}x".format),
     "overlap_efficiency": ("overlap", "{:.0%}".format),
     "temporary_bytes": ("temp MiB", lambda value: f"{value / 2**20:,.1f}"),
     "peak_bytes": ("peak MiB", lambda value: f"{value / 2**20:,.1f}"),
@@ -30,7 +32,7 @@ def show(report: Report) -> None:
     console.width = max(console.width, 120)
     mesh = " x ".join(f"{axis} {size}" for axis, size in report["mesh"].items())
     scope = (
-        "one rank's share, without transfers" if report["transfers_left_out"] else f"{report['processes']} process(es)"
+        "one rank's share, with no other rank" if report["transfers_left_out"] else f"{report['processes']} process(es)"
     )
     console.print(f"Measured on {report['device']}, {scope}, {mesh}, JAX {report['jax']}")
     for case in report["cases"]:
@@ -43,6 +45,8 @@ def show(report: Report) -> None:
         for row in case["candidates"]:
             if "skipped" in row:
                 console.print(f"{row['name']} {row['skipped']}", soft_wrap=True)
+            if "tunings" in row:
+                console.print(f"{row['name']} is tuned, forward and backward, to {row['tunings']}", soft_wrap=True)
     if "saved" in report:
         console.print(f"\nSaved. For auto to follow it, set {winners.VARIABLE}={report['saved']} on every rank.")
     for label, lines, style in (

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from te_cgemm.backends import AUTO, LISTED, named
 from te_cgemm.checking.settings import COLLECTIVES, Settings
 from te_cgemm.cli import job, options, terminal
 from te_cgemm.cli.check_table import show_table
@@ -55,9 +56,9 @@ def check(
     Starts one process for each GPU if there are two or more, else four on CPU. Under a launcher it joins that job.
     """
     terminal.request_json(as_json)
-    backends = _names(backend or [os.environ.get("TE_CGEMM_BACKEND") or "auto"])
-    if unknown := set(backends) - set(options.Backend):
-        raise UsageError(f"TE_CGEMM_BACKEND is {unknown.pop()!r}: set it to one of {', '.join(options.Backend)}.")
+    backends = _names(backend or [os.environ.get("TE_CGEMM_BACKEND") or AUTO])
+    if unknown := set(backends) - {AUTO, *LISTED}:
+        raise UsageError(f"TE_CGEMM_BACKEND is {unknown.pop()!r}: set it to one of {', '.join((AUTO, *LISTED))}.")
     settings = Settings(
         layers=_names(layer or (["dense"] if collective_type else Settings.layers)),
         collectives=_names([collective_type] if collective_type else COLLECTIVES),
@@ -78,7 +79,8 @@ def check(
 
         report = run_check(settings, lambda name: begin(f"checking {name}"))
         alone = report["mesh"]["tensor_sequence"] == 1
-        return report | {"warnings": ["The TPSP size is 1, so no all-gather or reduce-scatter was checked."] * alone}
+        report["warnings"] += ["The TPSP size is 1, so no all-gather or reduce-scatter was checked."] * alone
+        return report
 
     agreed = job.as_flags(dataclasses.asdict(settings))
     work = job.Work(
@@ -86,6 +88,7 @@ def check(
         lambda devices, platform: settings.sizes(devices, platform).bytes_per_device,
         run,
         terminal.print_json if as_json else show_table,
+        shares_one_gpu=lambda: any(named(name).checks_on_one_gpu for name in backends if name != AUTO),
     )
     raise typer.Exit(job.execute(job.JobFlags.of(context.params), work))
 

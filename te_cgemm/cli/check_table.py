@@ -9,7 +9,7 @@ from rich.table import Table
 
 def show_table(report: dict[str, Any]) -> None:
     console, sizes = Console(highlight=False, markup=False), report["sizes"]
-    console.width = max(console.width, 110)
+    console.width = max(console.width, 130)
     dp, tpsp = report["mesh"].values()
     console.print(f"{report['processes']} process(es) on {report['device']}, DP{dp} x TPSP{tpsp}, JAX {report['jax']}")
     console.print(
@@ -18,7 +18,10 @@ def show_table(report: dict[str, Any]) -> None:
     )
     table = Table("case", "backend", "tensor", "error", "limit", "", box=box.SIMPLE_HEAD)
     for case in report["cases"]:
-        for row, (tensor, error) in enumerate(case["errors"].items()):
+        errors = case["errors"]
+        if case["ok"] and len({name for pair in case["backends"] for name in pair}) > 1:  # There are many of these.
+            errors = {f"worst of {len(errors)}": max(errors.values())}
+        for row, (tensor, error) in enumerate(errors.items()):
             ok = all(each["ok"] for each in case["comparisons"] if each["tensor"] == tensor)
             heading = ("", "") if row else (case["name"], case["backend"])
             figures = ("not finite" if error is None else f"{error:.1e}", f"{case['limit']:.1e}")
@@ -27,6 +30,8 @@ def show_table(report: dict[str, Any]) -> None:
     for case in report["cases"]:
         for failure in case["failures"]:
             console.print(f"{case['name']}: {failure}", style="red", soft_wrap=True)
+    for backend, peers in {name: kind for case in report["cases"] for name, kind in case["peers"].items()}.items():
+        console.print(f"The backend {backend} ran on {peers} peers.")
     passed = sum(case["ok"] for case in report["cases"])
     verdict = f"{'PASSED' if report['ok'] else 'FAILED'}: {passed} of {len(report['cases'])} cases are right"
     console.print(f"{verdict} on {report['platform'].upper()}.", style="bold green" if report["ok"] else "bold red")

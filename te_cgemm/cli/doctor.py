@@ -5,13 +5,11 @@ import platform
 from typing import Any
 
 import te_cgemm
-from te_cgemm import gpus
-from te_cgemm.backends.te import machine
+from te_cgemm import backends, gpus
 from te_cgemm.cli import options, terminal
 from te_cgemm.launch.placement import discover
 
 _PACKAGES = ("jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax", "transformer-engine")
-_TE_NEEDS = "for bfloat16 and FP8 calls, with one GPU for each process"
 
 
 def doctor(as_json: options.Json = False) -> None:
@@ -20,8 +18,6 @@ def doctor(as_json: options.Json = False) -> None:
     placement, visible = discover(), gpus.visible_gpus()
     if placement and placement.rank > 0:
         return
-    against_te = machine.hardware_problems() + machine.software_problems()
-    portable = {"usable": True, "reason": "runs on any JAX platform"}
     report: dict[str, Any] = {
         "ok": True,
         "versions": {"te_cgemm": te_cgemm.__version__, "python": platform.python_version()}
@@ -29,8 +25,9 @@ def doctor(as_json: options.Json = False) -> None:
         "launcher": placement and f"{placement.launcher}, {placement.size} ranks",
         "gpus": gpus.describe() if visible else [],
         "nvlink": gpus.has_nvlink(),
-        "backends": dict.fromkeys(("ring", "ring-bulk", "xla"), portable)
-        | {"te": {"usable": not against_te, "reason": "; ".join(against_te) or _TE_NEEDS}},
+        "backends": {
+            each.name: dict(zip(("usable", "reason"), each.state(), strict=True)) for each in backends.every()
+        },
         "warnings": [f"This JAX has no CUDA support. {gpus.INSTALL_CUDA}"]
         if visible and not gpus.jax_has_cuda()
         else [],

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,7 @@ class Work:
     run: Callable[[Callable[[str], None]], Report]  # Calls its argument with the name of each step that it begins.
     show: Callable[[Report], None]
     suits_one_gpu: bool = False
+    shares_one_gpu: Callable[[], bool] = lambda: False  # As if with --share-gpus. Asked only if there is one GPU.
 
 
 def as_flags(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,9 +89,10 @@ def _choose_platform(flags: JobFlags, refuse_one_gpu: bool) -> tuple[str, list[s
 def _start_ranks(flags: JobFlags, work: Work) -> int:
     if flags.local_device_ids is not None:
         raise UsageError("--local-device-ids is for one rank, with --process-id. Use CUDA_VISIBLE_DEVICES instead.")
-    platform, visible, warnings = _choose_platform(
-        flags, refuse_one_gpu=flags.num_processes != 1 and not work.suits_one_gpu
-    )
+    refuse_one_gpu = flags.num_processes != 1 and not work.suits_one_gpu
+    if refuse_one_gpu and len(_choose_platform(flags, False)[1]) == 1 and work.shares_one_gpu():
+        flags = replace(flags, share_gpus=True)
+    platform, visible, warnings = _choose_platform(flags, refuse_one_gpu)
     each = flags.num_devices_per_process or 1
     count = flags.num_processes or max(1, (len(visible) if visible and not flags.share_gpus else _CPU_RANKS) // each)
     if visible:
@@ -103,6 +105,7 @@ def _start_ranks(flags: JobFlags, work: Work) -> int:
         "TE_CGEMM_DEVICES_PER_PROCESS": str(each),
         _REPORT_FILE: "report",
     }
+    env |= {"TE_CGEMM_SHARE_GPUS": "1"} if flags.share_gpus else {}
     env |= {terminal.INTERACTIVE: "1"} if sys.stderr.isatty() else {}
     # At exit JAX warns of every connection that closes.
     env["TF_CPP_MIN_LOG_LEVEL"] = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "2")

@@ -1,10 +1,11 @@
 """The flags that several commands share. They keep the spellings of Transformer Engine's test scripts."""
 
 import enum
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from te_cgemm import backends
 from te_cgemm.models.shapes import PRESETS
 
 
@@ -30,14 +31,6 @@ class Recipe(enum.StrEnum):
     blocks = "MXFP8BlockScaling"
 
 
-class Backend(enum.StrEnum):
-    auto = enum.auto()
-    ring = enum.auto()
-    ring_bulk = "ring-bulk"
-    te = enum.auto()
-    xla = enum.auto()
-
-
 class Layer(enum.StrEnum):
     dense = enum.auto()
     layernorm_mlp = enum.auto()
@@ -46,6 +39,12 @@ class Layer(enum.StrEnum):
 class Model(enum.StrEnum):
     gpt = enum.auto()
     deep = enum.auto()
+
+
+if TYPE_CHECKING:
+    Backend = str
+else:
+    Backend = enum.StrEnum("Backend", {name: name for name in (backends.AUTO, *backends.LISTED)})
 
 
 def _job(*names: str, **settings: Any) -> Any:

@@ -13,8 +13,7 @@ import jaxlib
 import numpy as np
 
 import te_cgemm
-from te_cgemm import _compat, gpus, winners
-from te_cgemm.backends.te import job as te_job
+from te_cgemm import _compat, backends, gpus, winners
 from te_cgemm.errors import UsageError
 from te_cgemm.launch import rendezvous
 from te_cgemm.launch.guard import Guard
@@ -98,7 +97,8 @@ def join(
         job_limit = _time_left_for_the_job()
         _guard.set_deadline(*min(filter(None, [(timeout, f"Timed out after {timeout:g} s"), job_limit])))
         _start_jax(placement, claim, _guard.wait_for_start())
-        te_job.survey()
+        for backend in backends.every():
+            backend.join_job()
     _guard.set_deadline(*_time_left_for_the_job() or (None, ""))
     return _guard
 

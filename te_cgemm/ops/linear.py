@@ -8,7 +8,6 @@ from typing import Any
 import jax
 
 from te_cgemm import _compat
-from te_cgemm.backends.choice import Strategy, choose
 from te_cgemm.collectives import CollectiveOp
 from te_cgemm.layout import Layout, constrain, impose, typed_layout, without
 from te_cgemm.ops import fp8_limits
@@ -20,6 +19,7 @@ from te_cgemm.ops.sharded import Biases, Quantizers, add_bias, run_on_shards
 from te_cgemm.ops.shared_gather import intercept
 from te_cgemm.plan import Plan, WeightRequest, make_plan
 from te_cgemm.quantization.sets import QuantizerSet, noop_quantizer_set
+from te_cgemm.selection.choice import Strategy, choose
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from te_cgemm import _compat
-from te_cgemm.backends.choice import Strategy, choose
 from te_cgemm.collectives import CollectiveOp
 from te_cgemm.layout import Layout, constrain
 from te_cgemm.ops import fp8_limits
@@ -20,6 +19,7 @@ from te_cgemm.ops.manual import is_nested
 from te_cgemm.ops.rule import Kernels, Product, multiply
 from te_cgemm.ops.sharded import Biases, Quantizers, add_bias, run_on_shards
 from te_cgemm.plan import make_plan
+from te_cgemm.selection.choice import Strategy, choose
 
 GATHER, SCATTER = CollectiveOp.ALL_GATHER, CollectiveOp.REDUCE_SCATTER
 Between = Function | None

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 
 from te_cgemm import _compat
 from te_cgemm.backends.base import Backend
-from te_cgemm.backends.choice import Strategy
 from te_cgemm.backends.fp8 import Amaxes, gemms_for
 from te_cgemm.ops.kernels import Kernel, to_gradients, to_matrix
 from te_cgemm.plan import Weight
 from te_cgemm.quantization.quantizer import largest_magnitude
 from te_cgemm.quantization.sets import QuantizerSet
+from te_cgemm.selection.choice import Strategy
 
 Kernels = tuple[Kernel, ...]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from typing import Any
 
 import jax
@@ -10,12 +9,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from te_cgemm import _compat
-from te_cgemm.backends.choice import recording_decisions
 from te_cgemm.hardware import Hardware
 from te_cgemm.schedule import hlo
 from te_cgemm.schedule.explanation import Explanation
 from te_cgemm.schedule.target import h100_devices, is_stand_in, memory_bytes
 from te_cgemm.schedule.timeline import simulate
+from te_cgemm.selection.choice import recording_decisions
 
 
 def explain(
@@ -45,9 +44,8 @@ def explain(
             grid = np.array(h100_devices(mesh.size)).reshape(mesh.axis_sizes)
             mesh = Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
             args = jax.tree.map(lambda leaf: _moved(leaf, mesh), args)
-            contexts.enter_context(jax.set_mesh(None))
         if isinstance(mesh, Mesh) and (target or _compat.ambient_mesh() is None):
-            contexts.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
+            contexts.enter_context(jax.set_mesh(mesh))
         offline = isinstance(mesh, Mesh) and is_stand_in(mesh.devices.flat[0])
         options = contexts.enter_context(_compat.cudnn_attention_without_cudnn()) if offline else {}
         decisions = contexts.enter_context(recording_decisions())
@@ -59,7 +57,7 @@ def explain(
         timeline,
         hardware,
         memory_of(compiled),
-        [{name: value for name, value in asdict(each).items() if name != "call"} for each in dict.fromkeys(decisions)],
+        [each.to_json() for each in dict.fromkeys(decisions)],
         memory_bytes(offline),
     )
 

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from te_cgemm.hardware import Hardware
 from te_cgemm.schedule import pictures, table
-from te_cgemm.schedule.timeline import Timeline, Transfer
+from te_cgemm.schedule.timeline import IN_KERNEL, Timeline, Transfer
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,12 @@ class Explanation:
         ]
 
     @property
+    def assumptions(self) -> list[str]:
+        share = f"{self.hardware.own_gemm_efficiency:.0%}"
+        text = f"A GEMM that makes its own transfer reaches {share} of a plain one's rate. That has not been measured."
+        return [text] * any(each.kind == IN_KERNEL for each in self.collectives)
+
+    @property
     def collectives(self) -> list[Transfer]:
         return self.timeline.transfers
 
@@ -47,14 +53,12 @@ class Explanation:
         return self.timeline.exposed_seconds / self.seconds if self.seconds else 0.0
 
     def assert_overlapped(self, max_exposed: float | None = None) -> None:
-        """Fail unless every ring transfer has a GEMM beside it, and at most `max_exposed` of the step is waiting."""
-        ring = [
-            each for each in self.collectives if each.backend.startswith("ring") and each.kind == "collective-permute"
-        ]
+        """Fail unless a GEMM runs beside every ring or in-kernel transfer, and the step waits `max_exposed` at most."""
+        ring = [each for each in self.collectives if each.backend and each.kind in ("collective-permute", IN_KERNEL)]
         if bare := [each.name for each in ring if not each.hidden_behind]:
             raise AssertionError(f"No GEMM runs beside {', '.join(bare)}.\n{self}")
         if max_exposed is None and not ring:
-            raise AssertionError(f"The step has no ring transfer.\n{self}")
+            raise AssertionError(f"The step has no ring or in-kernel transfer.\n{self}")
         if max_exposed is not None and self.exposed_fraction > max_exposed:
             raise AssertionError(f"{self.exposed_fraction:.1%} of the step is exposed, over {max_exposed:.1%}.\n{self}")
 
@@ -65,6 +69,7 @@ class Explanation:
         return {
             "modelled": True,
             "warnings": self.warnings,
+            "assumptions": self.assumptions,
             "hardware": asdict(self.hardware),
             "seconds": self.seconds,
             **{f"{lane}_seconds": seconds for lane, seconds in timeline.busy.items()},

@@ -50,5 +50,7 @@ def show(report: Mapping[str, Any], console: Console) -> None:
         say(
             "No collective runs beside a GEMM. On CPU none ever does: compile for GPUs, or use --target h100.", "yellow"
         )
+    for assumption in report["assumptions"]:
+        say(f"Assumed: {assumption}", "yellow")
     for warning in report["warnings"]:
         say(f"WARNING: {warning}", "bold yellow")

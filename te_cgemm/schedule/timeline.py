@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from te_cgemm.backends.marks import Mark
 from te_cgemm.errors import UsageError
 from te_cgemm.hardware import Hardware
 from te_cgemm.schedule import groups
@@ -19,6 +20,7 @@ _COLLECTIVES = (
     "collective-permute",
     "collective-broadcast",
 )
+IN_KERNEL = "in-kernel"  # The kind of a transfer that a GEMM makes itself.
 _SCOPE = re.compile(r"te_cgemm\.([\w-]+)\.(\w+)\.(forward|backward)")
 _TRANSFORMS = re.compile(r"\bjit\([^()]*\)|\w+\(|\)")
 _NOT_LAYERS = frozenset({"shard_map", "while", "body", "checkpoint", "rematted_computation", "closed_call", "remat2"})
@@ -99,6 +101,8 @@ class _Player:
                 self._enter(instruction, repeats)
             elif found := self._collectives_in(instruction, scope):
                 self._transfer(instruction, *found, repeats)
+            elif mark := _mark_of(instruction):
+                self._gemm_with_transfer(instruction, mark, scope, repeats)
             else:
                 self._compute(instruction, scope, repeats)
 
@@ -131,16 +135,33 @@ class _Player:
         wire = int(
             sum(scope[name].bytes for name in collective.operands) * (1 if kind.startswith("collective") else share)
         )
-        seconds, begins = self.hardware.transfer(wire), max(self.timeline.seconds, self.link_free_at)
+        seconds = self.hardware.transfer(wire)
         origin = _origin(collective.find(r'op_name="([^"]*)"') or start.find(r'op_name="([^"]*)"'))
         transfer = Transfer(start.name, kind, *origin, groups.axes_of(group, self.mesh_shape), wire, repeats, seconds)
-        self.link_free_at = begins + seconds
-        self.timeline.transfers.append(transfer)
-        self.timeline.spans.append(Span("link", kind, start.name, begins, seconds))
-        self.timeline.busy["link"] += seconds * repeats
-        self.in_flight[start.name] = (transfer, self.link_free_at)
+        self._begin(transfer)
         if not start.opcode.endswith("-start") or '"is_sync":true' in start.attributes:
             self._wait_for(start.name)
+
+    def _gemm_with_transfer(self, call: Instruction, mark: Mark, scope: Computation, repeats: int) -> None:
+        hardware, names = self.hardware, list(self.mesh_shape)
+        slowness = mark.operand_bits / 16 / hardware.own_gemm_efficiency
+        axes, origin = [names[i] for i in mark.axes if i < len(names)], _origin(call.find(r'op_name="([^"]*)"'))
+        seconds = mark.sent_bytes / hardware.link_bandwidth
+        self._begin(Transfer(call.name, IN_KERNEL, *origin, axes, mark.sent_bytes, repeats, seconds))
+        # XLA lines the ranks up with a kernel of its own. Some tiles run with the link idle, and the rest beside it.
+        lone = hardware.kernel_latency + mark.lone_flops * slowness / hardware.flops
+        gemm = hardware.kernel(work_of(call, scope, self.module).traffic, mark.flops * slowness)
+        self._run(call.name, "gemm", hardware.kernel_latency + gemm, repeats)
+        self.in_flight[call.name] = (self.timeline.transfers[-1], self.link_free_at + lone)
+        self._wait_for(call.name)
+
+    def _begin(self, transfer: Transfer) -> None:
+        begins = max(self.timeline.seconds, self.link_free_at)
+        self.link_free_at = begins + transfer.seconds
+        self.timeline.transfers.append(transfer)
+        self.timeline.spans.append(Span("link", transfer.kind, transfer.name, begins, transfer.seconds))
+        self.timeline.busy["link"] += transfer.seconds * transfer.repeats
+        self.in_flight[transfer.name] = (transfer, self.link_free_at)
 
     def _wait_for(self, name: str) -> None:
         if name in self.in_flight:
@@ -153,18 +174,24 @@ class _Player:
         efficiency = hardware.attention_efficiency if work.is_attention else 1
         seconds = hardware.kernel(work.traffic, work.flops * work.operand_bits / 16 / efficiency)
         seconds += work.accumulator_traffic * hardware.exposed_accumulator_traffic / hardware.memory_bandwidth
-        kind = "gemm" if work.flops else "kernel"
         if work.unpriced:
             self.timeline.unpriced[work.unpriced] += repeats
-        for transfer, ends in self.in_flight.values() if work.flops else ():
+        self._run(instruction.name, "gemm" if work.flops else "kernel", seconds, repeats)
+
+    def _run(self, name: str, kind: str, seconds: float, repeats: int) -> None:
+        for transfer, ends in self.in_flight.values() if kind == "gemm" else ():
             if self.timeline.seconds < ends or not transfer.hidden_behind:
-                transfer.hidden_behind.append(instruction.name)
+                transfer.hidden_behind.append(name)
         self.timeline.busy[kind] += seconds * repeats
-        self._spend(Span("compute", kind, instruction.name, self.timeline.seconds, seconds))
+        self._spend(Span("compute", kind, name, self.timeline.seconds, seconds))
 
     def _spend(self, span: Span) -> None:
         self.timeline.spans.append(span)
         self.timeline.seconds += span.seconds
+
+
+def _mark_of(instruction: Instruction) -> Mark | None:
+    return Mark.read(instruction.find(r'op_name="([^"]*)"')) if instruction.opcode == "custom-call" else None
 
 
 def _origin(op_name: str) -> tuple[str, str, str]:

@@ -11,20 +11,26 @@ def test_the_default_check_passes_on_four_cpu_processes(jobs):
     report = json.loads(job.stdout)
     assert (job.status, report["ok"], report["platform"], report["processes"]) == (0, True, "cpu", 4)
     assert report["mesh"] == {"data": 2, "tensor_sequence": 2}
-    assert [(case["name"], case["backend"], len(case["errors"])) for case in report["cases"]] == [
-        ("dense-all_gather-bfloat16", "ring", 4),
-        ("dense-reduce_scatter-bfloat16", "ring", 4),
-        ("layernorm_mlp-all_gather-reduce_scatter-bfloat16", "ring", 8),
-    ]
+    modelled = [(forward, backward) for forward in ("ring", "xla") for backward in ("ring", "ring-bulk", "xla")]
+    for name, products, tensors in [
+        ("dense-all_gather-bfloat16", 1, 4),
+        ("dense-reduce_scatter-bfloat16", 1, 4),
+        ("layernorm_mlp-all_gather-reduce_scatter-bfloat16", 2, 8),
+    ]:
+        cases = [case for case in report["cases"] if case["name"] == name]
+        assert [(case["backend"], len(case["errors"])) for case in cases[:3]] == [
+            (backend, tensors) for backend in ("ring", "ring-bulk", "xla")
+        ]
+        for product in range(products):
+            assert {tuple(case["backends"][product]) for case in cases} >= set(modelled)
     assert all(1e-4 < error < case["limit"] for case in report["cases"] for error in case["errors"].values())
     assert "starting 4 process(es) on CPU" in job.stderr
     jobs.assert_nothing_left()
 
 
 def test_one_wrong_process_fails_the_check_by_name(jobs):
-    job = jobs.run(
-        *CLI, "run", "-n", 4, SUPPORT / "faults.py", "one_rank_wrong", "check", "--collective-type", "reduce_scatter"
-    )
+    arguments = ["check", "--collective-type", "reduce_scatter", "--backend", "ring"]
+    job = jobs.run(*CLI, "run", "-n", 4, SUPPORT / "faults.py", "one_rank_wrong", *arguments)
     assert job.status == 1
     assert "output of ring differs from the oracle" in job.stdout
     assert "worst on rank 2" in job.stdout

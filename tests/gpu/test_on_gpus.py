@@ -33,7 +33,7 @@ def report_of(jobs, *arguments):
 )
 def test_check_passes_on_a_ring_of_four_with_every_backend(jobs, options):
     report = report_of(jobs, "check", "--share-gpus", "--tensor-parallel-size", 4, *SIZES, *options)
-    assert {case["backend"] for case in report["cases"]} == {"ring", "ring-bulk", "xla"}
+    assert {case["backend"] for case in report["cases"]} >= {"ring", "ring-bulk", "xla", "ring/xla", "xla/ring"}
 
 
 @pytest.mark.parametrize("recipe", [None, "Float8CurrentScaling", "DelayedScaling"])

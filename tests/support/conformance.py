@@ -12,6 +12,7 @@ from layers import AG, DP, LIMITS, NONE, OP_SETS, RS, TP, assert_close, dense_la
 
 import te_cgemm as te
 from te_cgemm.checking.evidence import backend_problems, collectives_by_scope
+from te_cgemm.selection.picks import everywhere
 
 each_op = pytest.mark.parametrize("op_set", OP_SETS.values(), ids=OP_SETS)
 each_mesh_type = pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
@@ -45,7 +46,7 @@ def layer(request, backend):
 @pytest.mark.parametrize(("dp", "tpsp"), [(2, 3), (1, 8)])
 def test_the_compiled_program_holds_the_backend(backend, op_set, dp, tpsp):
     compiled = backend.verify(dense_layer(op_set, dtype=backend.dtypes[0]), dp, tpsp)
-    assert not backend_problems(compiled.as_text(), backend.name, [op_set.forward], tpsp)
+    assert not backend_problems(compiled.as_text(), everywhere(backend.name, 1), [op_set.forward], mesh_of(dp, tpsp))
 
 
 @settings(max_examples=40)

@@ -17,7 +17,7 @@ SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parents[1]
 CLI = [sys.executable, "-m", "te_cgemm"]
 RANK_SCRIPT = str(SUPPORT / "rank_script.py")
-SMALL_CHECK = ["check", "--collective-type", "all_gather", "--json"]
+SMALL_CHECK = ["check", "--collective-type", "all_gather", "--backend", "ring", "--json"]
 
 
 def missing(what):

@@ -15,10 +15,11 @@ from layers import AG, DP, LAST, NONE, OP_SETS, RS, TP, assert_close, dense_laye
 
 import te_cgemm as te
 from te_cgemm import winners
-from te_cgemm.backends import choice
-from te_cgemm.backends.te import job
+from te_cgemm.backends.te import job, limits
 from te_cgemm.checking.evidence import backend_problems
 from te_cgemm.recipe import DelayedScaling, Float8CurrentScaling, MXFP8BlockScaling
+from te_cgemm.selection import choice
+from te_cgemm.selection.picks import everywhere
 
 each_op = pytest.mark.parametrize("op_set", OP_SETS.values(), ids=OP_SETS)
 CURRENT, MXFP8 = Float8CurrentScaling(), MXFP8BlockScaling()
@@ -108,7 +109,7 @@ def test_we_refuse_a_call_exactly_if_te_does(as_ranks, monkeypatch, op_set, name
     with pytest.raises(NotImplementedError, match=refusal):
         lower("te")
     assert (lower("auto").forward, refusal in lower("auto").reason) == ("ring", True)
-    monkeypatch.setattr(choice, "refusals", lambda *_, **__: [])
+    monkeypatch.setattr(limits, "refusals", lambda *_, **__: [])
     with pytest.raises((ValueError, AssertionError), match=r"Unsupported out_dtype|multiples? of (16|128)") as theirs:
         lower("te")
     assert "transformer_engine" in str(theirs.traceback[-1].path)
@@ -173,7 +174,8 @@ def test_a_saved_winner_comes_before_te_and_is_dropped_if_te_cannot_run(as_ranks
     save("mixed", ["te", "ring-bulk"])
     assert (decide().forward, decide().backward) == ("te", "ring-bulk")
     job.known().problems.append("no NVLink")
-    assert (decide().forward, "not te, because no NVLink" in decide().reason) == ("ring", True)
+    with pytest.warns(UserWarning, match="saved winner of a layer is not used"):
+        assert (decide().forward, "not te, because no NVLink" in decide().reason) == ("ring", True)
 
 
 @each_op
@@ -186,5 +188,5 @@ def test_compiled_for_h100s_it_calls_tes_cuda_kernel_in_both_passes(as_ranks, mo
     with jax.set_mesh(as_ranks(mesh)), te.use_backend("te"):
         text = jax.jit(layer.step).lower(types).compile().as_text()
     assert len(re.findall('custom_call_target="te_gemm_v2_ffi"', text)) == 2
-    assert not backend_problems(text, "te", [op_set.forward], 4)
-    assert backend_problems(text.replace("te_gemm", "other"), "te", [op_set.forward], 4)
+    assert not backend_problems(text, everywhere("te", 1), [op_set.forward], mesh)
+    assert backend_problems(text.replace("te_gemm", "other"), everywhere("te", 1), [op_set.forward], mesh)

@@ -13,7 +13,7 @@ ENV = {"NVTE_JAX_CUSTOM_CALLS": None, "PYTHONPATH": str(SUPPORT)}
 PRELUDE = """
 import json, os, pathlib, jax, te_on_cpu, te_cgemm as te
 from layers import AG, dense_layer
-from te_cgemm.backends.choice import recording_decisions
+from te_cgemm.selection.choice import recording_decisions
 from te_cgemm.backends.te import job
 te_on_cpu.answer_as_a_gpu(setattr, 90)
 def report():
@@ -35,7 +35,7 @@ def test_the_default_check_covers_te_where_auto_would_take_it(jobs):
     job = jobs.run(*CLI, "run", "-n", 4, ON_CPU, "check", "--json", **ENV)
     assert job.status == 0, job.text
     cases = json.loads(job.stdout.replace("[rank 0] ", ""))["cases"]
-    assert [(case["backend"], case["ok"]) for case in cases] == [("ring", True), ("te", True)] * 3
+    assert [case["ok"] for case in cases if case["backend"] == "te"] == [True] * 3
 
 
 def test_bench_times_te_beside_the_others(jobs):

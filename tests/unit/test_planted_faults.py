@@ -1,15 +1,18 @@
 """The check must fail when the library is wrong. Each fault is planted in the real code, in bfloat16."""
 
+import functools
 import math
 
 import faults
 import jax
 import pytest
 
-from te_cgemm.backends import choice
-from te_cgemm.checking import cases, runner
-from te_cgemm.checking.settings import Settings
+from te_cgemm import backends
+from te_cgemm.backends.xla import Xla
+from te_cgemm.checking import cases, runner, settings
+from te_cgemm.ops import rule
 
+Settings = functools.partial(settings.Settings, backends=("ring",))
 GATHER = {"layers": ("dense",), "collectives": ("all_gather",)}
 SCATTER = {"layers": ("dense",), "collectives": ("reduce_scatter",)}
 MLP = {"layers": ("layernorm_mlp",)}
@@ -59,11 +62,30 @@ def test_the_oracle_catches_a_fault_that_the_reference_shares(sizes, monkeypatch
 
 
 def test_a_silent_fallback_fails_although_its_numbers_are_right(monkeypatch):
-    monkeypatch.setitem(choice.BACKENDS, "ring", choice.Xla)
+    monkeypatch.setitem(backends.LISTED, "ring", backends.LISTED["xla"])
     (case,) = runner.run_check(Settings(**GATHER))["cases"]
     assert not case["ok"]
     assert wrong(case) == set()
     assert "the backend ring did not run" in case["failures"][0]
+
+
+def test_the_default_check_finds_a_fault_that_only_a_mixed_choice_has(monkeypatch):
+    grads = Xla.gather_gemm_grads
+
+    def wrong_after_a_ring(self, x, kernel, dy):
+        dx, d_kernel = grads(self, x, kernel, dy)
+        return dx * (2 if forward == ["ring"] else 1), d_kernel
+
+    forward, multiply = [], rule._multiply
+
+    def noting_multiply(product, *operands):
+        forward[:] = [product.strategy.forward.name]
+        return multiply(product, *operands)
+
+    monkeypatch.setattr(rule, "_multiply", noting_multiply)
+    monkeypatch.setattr(Xla, "gather_gemm_grads", wrong_after_a_ring)
+    report = runner.run_check(settings.Settings(**GATHER))
+    assert [(case["backend"], wrong(case)) for case in report["cases"] if not case["ok"]] == [("ring/xla", {"d_x"})]
 
 
 def test_every_layer_and_backend_passes_without_a_fault_and_without_a_whole_array(monkeypatch):
@@ -76,8 +98,8 @@ def test_every_layer_and_backend_passes_without_a_fault_and_without_a_whole_arra
         return values
 
     monkeypatch.setattr(cases.Field, "take", noting_take)
-    settings = Settings(("gemm", "layernorm_dense", "layernorm_mlp"), backends=("ring-bulk", "xla"), **SAMPLED)
-    report = runner.run_check(settings)
+    asked = Settings(("gemm", "layernorm_dense", "layernorm_mlp"), backends=("ring-bulk", "xla"), **SAMPLED)
+    report = runner.run_check(asked)
     assert [case["failures"] for case in report["cases"]] == [[]] * 10
     assert report["oracle_tokens"] < 200
     assert max(largest.values()) == 1 / report["mesh"]["tensor_sequence"]

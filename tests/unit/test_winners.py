@@ -35,7 +35,7 @@ def test_auto_follows_a_winner_of_this_hardware_only(tmp_path, monkeypatch):
         (FORMAT_1[:-9], "damaged"),
         ("[]", "not a file of"),
         (FORMAT_1.replace("xla", "x"), "damaged"),
-        ('{"format": 2}', "later release"),
+        ('{"format": 3}', "later release"),
     ],
     ids=["cut_short", "foreign", "unknown_backend", "newer"],
 )

@@ -5,14 +5,38 @@ from dataclasses import dataclass
 import jax
 from jax.lax import optimization_barrier as fence
 
-from te_cgemm.backends.base import Backend, Wide
-from te_cgemm.backends.te.kernel import Call, collective_gemm
+from te_cgemm.backends.base import GATHERS, Backend, Call, Footprint, Wide
+from te_cgemm.backends.te import job, limits, machine
+from te_cgemm.backends.te.kernel import Product, collective_gemm
+from te_cgemm.mesh import AnyMesh
 
 
 @dataclass(frozen=True)
 class TransformerEngine(Backend):
     name = "te"
     needs_order = True
+    is_preferred = True
+
+    @classmethod
+    def state(cls) -> tuple[bool, str]:
+        problems = machine.hardware_problems() + machine.software_problems()
+        return not problems, "; ".join(problems) or "for bfloat16 and FP8 calls, with one GPU for each process"
+
+    @classmethod
+    def is_present(cls) -> bool:
+        return machine.is_installed()
+
+    @classmethod
+    def join_job(cls) -> None:
+        job.survey()
+
+    @classmethod
+    def refusals(cls, call: Call) -> list[str]:
+        return limits.refusals(call.plan, call.products, call.quantizers, call.by_name)
+
+    @classmethod
+    def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
+        return {"te_gemm": 1, GATHERS: 0}
 
     def gather_gemm(self, x: jax.Array, kernel: jax.Array, in_order: bool) -> Wide:
         return (self._product("x", x, kernel, gathers=True),)
@@ -34,4 +58,5 @@ class TransformerEngine(Backend):
         if gathers and scales and scales[0].ndim > 1:  # Userbuffers does not carry block scales.
             scales[0] = self.links.gather(scales[0].view("uint8"), 1).view(scales[0].dtype)
         group = self.plan.group
-        return collective_gemm(Call(gathers, group.axes[0], group.size, kernel_dim), *operands, *scales)
+        job.survey().tpsp = group.size  # From here on, a call with another size is refused.
+        return collective_gemm(Product(gathers, group.axes[0], group.size, kernel_dim), *operands, *scales)

@@ -19,11 +19,12 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from te_cgemm import _compat
 from te_cgemm.backends.links import reduce_scatter
+from te_cgemm.backends.primitives import one_at_a_time
 from te_cgemm.backends.te import job, limits, machine
 
 
 @dataclass(frozen=True)
-class Call:
+class Product:
     gathers: bool
     axis: str
     size: int
@@ -31,13 +32,13 @@ class Call:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def collective_gemm(call: Call, activation: jax.Array, kernel: jax.Array, *inverse_scales: jax.Array) -> jax.Array:
+def collective_gemm(call: Product, activation: jax.Array, kernel: jax.Array, *inverse_scales: jax.Array) -> jax.Array:
     """[outer, rows, contracted] by a matrix, in bfloat16. FP8 operands come with the inverse scales of each."""
     return _primitive.bind(activation, kernel, *inverse_scales, call=call)
 
 
 @collective_gemm.defjvp
-def _tangents(call: Call, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _tangents(call: Product, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """Only second derivatives come here. TE has none, so they use plain collectives."""
     if len(primals) > 2:
         raise NotImplementedError('The backend "te" has no second derivatives in FP8. Use the backend "ring".')
@@ -51,19 +52,13 @@ def _tangents(call: Call, primals: Any, tangents: Any) -> tuple[jax.Array, jax.A
     return collective_gemm(call, *primals), jax.jvp(plain, primals, tangents)[1]
 
 
-def _result_type(activation: Any, kernel: Any, *_: Any, call: Call) -> Any:
+def _result_type(activation: Any, kernel: Any, *_: Any, call: Product) -> Any:
     outer, rows, _ = activation.shape
     shape = (outer, rows * call.size if call.gathers else rows // call.size, kernel.shape[1 - call.kernel_dim])
     return activation.update(shape=shape, dtype=jnp.dtype(jnp.bfloat16), weak_type=False)
 
 
-def _one_at_a_time(operands: Any, dims: Any, *, call: Call) -> tuple[jax.Array, int]:
-    """TE has no batched GEMM."""
-    mapped = {i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
-    return jax.lax.map(lambda one: collective_gemm(call, *(dict(enumerate(operands)) | one).values()), mapped), 0
-
-
-def _lower(context: Any, *operands: Any, call: Call) -> Any:
+def _lower(context: Any, *operands: Any, call: Product) -> Any:
     # JAX reuses a trace for the same devices in another order, so the order that was approved may not be this one.
     if problems := limits.order_problems(context.module_context.axis_context.mesh, (call.axis,)):
         raise NotImplementedError(f"This function was traced for the backend te, but {problems[0]}.")
@@ -74,7 +69,7 @@ def _lower(context: Any, *operands: Any, call: Call) -> Any:
         return mlir.lower_fun(partial(_on_device, call), multiple_results=False)(context, *operands)
 
 
-def _on_device(call: Call, activation: jax.Array, kernel: jax.Array, *inverse_scales: jax.Array) -> jax.Array:
+def _on_device(call: Product, activation: jax.Array, kernel: jax.Array, *inverse_scales: jax.Array) -> jax.Array:
     te, axis = machine.gemm_module(), call.axis
     by_block = bool(inverse_scales) and inverse_scales[0].ndim > 1
     scaling = "MXFP8_1D_SCALING" if by_block else "CURRENT_TENSOR_SCALING" if inverse_scales else "NO_SCALING"
@@ -112,6 +107,6 @@ def _global_type(shard: jax.Array, sharding: NamedSharding) -> jax.ShapeDtypeStr
 
 _primitive = Primitive("te_collective_gemm")
 _primitive.def_abstract_eval(_result_type)
-batching.primitive_batchers[_primitive] = _one_at_a_time
+batching.primitive_batchers[_primitive] = partial(one_at_a_time, _primitive)
 mlir.register_lowering(_primitive, _lower)
 _compat.lower_again_for_other_devices(_primitive)

@@ -1,0 +1,164 @@
+"""Which backend runs each pass of a call, and why."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from te_cgemm import _compat, backends, winners
+from te_cgemm.backends.base import Backend, Call
+from te_cgemm.backends.estimates import Estimate
+from te_cgemm.backends.gemms import Gemms
+from te_cgemm.backends.links import Links
+from te_cgemm.plan import Plan
+from te_cgemm.quantization.sets import QuantizerSet
+from te_cgemm.selection import model
+from te_cgemm.selection.picks import Choice, Pick, backends_in, everywhere, needs_order
+
+
+@dataclass(frozen=True)
+class Strategy:
+    forward: Backend
+    backward: Backend
+    in_order: bool
+
+
+@dataclass(frozen=True)
+class Decision:
+    op: str
+    tokens: tuple[int, ...]
+    kernel: tuple[int, ...]
+    picks: tuple[Pick, ...]
+    reason: str
+    call: str  # The key under which a benchmark saves its winner, as JSON.
+
+    @property
+    def forward(self) -> str:
+        return self.picks[0].name
+
+    @property
+    def backward(self) -> str:
+        return self.picks[1].name
+
+    def to_json(self) -> dict[str, Any]:
+        names = ("op", "tokens", "kernel", "forward", "backward", "reason")
+        return {name: getattr(self, name) for name in names} | {"tunings": [dict(pick.tuning) for pick in self.picks]}
+
+
+@dataclass(eq=False)
+class _Log:
+    decisions: list[Decision] = field(default_factory=list)
+
+
+_log = jax.make_user_context(None)
+_requested = jax.make_user_context(None)
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run the collective layers called inside on one backend. Any name but "auto" runs or raises."""
+    with _requested(_known(f"use_backend({name!r})", name)):
+        yield
+
+
+@contextmanager
+def forcing(choice: Choice | str) -> Iterator[None]:
+    """Like `use_backend`, but it also takes a backend and its tuning for each pass of each product."""
+    with _requested(choice):
+        yield
+
+
+@contextmanager
+def recording_decisions() -> Iterator[list[Decision]]:
+    """The choices made inside. Jitted functions are traced afresh, so that none is missed."""
+    log = _Log()
+    with _log(log):
+        yield log.decisions
+
+
+def choose(plan: Plan, quantizers: Sequence[QuantizerSet]) -> tuple[Strategy, ...]:
+    """One strategy, for one quantizer set, for each collective of the plan: one for a dense layer, two for an MLP."""
+    variable = os.environ.get("TE_CGEMM_BACKEND") or backends.AUTO
+    requested = _requested.value or _known(f"TE_CGEMM_BACKEND={variable!r}", variable)
+    call = Call(plan, quantizers, by_name=requested != backends.AUTO)
+    choice, reason = _as_asked(call, requested) if call.by_name else _automatic(call)
+    if _log.value:
+        _log.value.decisions += [
+            Decision(
+                weights[0].op.value, plan.tokens.shape, weights[0].shape, pair, reason, json.dumps(_describe(call))
+            )
+            for weights, pair in zip(call.products, choice, strict=True)
+        ]
+    parts, plans = (Gemms(plan.precision), Links(plan.group)), (replace(plan, dtype=plan.out_dtype or plan.dtype), plan)
+    return tuple(
+        Strategy(
+            forward.backend(plans[0], *parts, forward.tuning),
+            backward.backend(plans[1], *parts, backward.tuning),
+            needs_order(choice),
+        )
+        for forward, backward in choice
+    )
+
+
+def _known(source: str, name: str) -> str:
+    if name not in (names := (backends.AUTO, *backends.LISTED)):
+        raise ValueError(f"{source}: unknown backend. Choose one of {', '.join(names)}.")
+    return name
+
+
+def _describe(call: Call) -> dict[str, Any]:
+    """What decides a call's speed: the sizes on one device, and not how its dims are grouped."""
+    plan = call.plan
+    estimates = [Estimate.of(plan, weights, in_order=True) for weights in call.products]
+    return {
+        "device": _compat.device_kind(plan.mesh),
+        "devices": plan.mesh.size,
+        "tpsp": plan.group.size,
+        "dtype": jnp.dtype(plan.dtype).name,
+        "products": [
+            {"op": weights[0].op.value, "tokens_per_chunk": each.rows, "hidden": each.hidden, "features": each.features}
+            for weights, each in zip(call.products, estimates, strict=True)
+        ],
+    }
+
+
+def _refusals(call: Call, asked: Sequence[type[Backend]]) -> dict[str, str]:
+    return {each.name: "; ".join(found) for each in asked if (found := each.refusals(call))}
+
+
+def _as_asked(call: Call, requested: str | Choice) -> tuple[Choice, str]:
+    choice = everywhere(requested, len(call.products)) if isinstance(requested, str) else requested
+    for name, reasons in _refusals(call, backends_in(choice)).items():
+        others = f'"{backends.PORTABLE}" or "{backends.AUTO}"'
+        raise NotImplementedError(f'The backend "{name}" cannot run this call: {reasons}. Or use {others}.')
+    return choice, "asked for by name"
+
+
+def _automatic(call: Call) -> tuple[Choice, str]:
+    count, refused = len(call.products), {}
+    if call.plan.group.size == 1:
+        return everywhere(backends.PLAIN, count), "the TPSP size is 1, so there is no transfer to hide"
+    if entry := winners.lookup(_describe(call)):
+        saved = tuple(tuple(Pick(*each) for each in pair) for pair in winners.passes_of(entry))
+        if not (refused := _refusals(call, backends_in(saved))):
+            return saved, "the winner of a saved benchmark"
+        warnings.warn(f"The saved winner of a layer is not used{_why_not(refused)}.", stacklevel=2)
+    for each in (each for each in backends.every() if each.is_preferred):
+        if not (against := _refusals(call, [each])):
+            return everywhere(each.name, count), f"{each.name} is preferred, and can run this call{_why_not(refused)}"
+        refused |= against if each.is_present() else {}
+    if "NVIDIA" in _compat.device_kind(call.plan.mesh):
+        choice, reason = model.fastest(call)
+    else:
+        choice, reason = everywhere(backends.PORTABLE, count), "the default, where there is no model of the device"
+    return choice, reason + _why_not(refused)
+
+
+def _why_not(refused: dict[str, str]) -> str:
+    return "".join(f"; not {name}, because {reasons}" for name, reasons in refused.items())
