@@ -14,6 +14,7 @@ LISTED = {
     "ring-bulk": "te_cgemm.backends.bulk:Bulk",
     PLAIN: "te_cgemm.backends.xla:Xla",
     "te": "te_cgemm.backends.te.backend:TransformerEngine",
+    "fused": "te_cgemm.backends.fused.backend:Fused",
 }
 
 
