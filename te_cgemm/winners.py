@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import os
 import tempfile
@@ -49,12 +50,14 @@ def read(path: Path) -> list[Entry]:
     version = document.get("format") if isinstance(document, dict) else None
     if isinstance(version, int) and version > FORMAT:
         raise UsageError(f"The saved winners {path} have format {version}, from a later release. Upgrade te_cgemm.")
-    if (
-        version not in (1, FORMAT)
-        or not isinstance(document.get("winners"), list)
-        or not all(map(_is_sound, document["winners"]))
-    ):
+    if version not in (1, FORMAT) or not isinstance(document.get("winners"), list):
         raise UsageError(f"{path} is not a file of saved winners, or is damaged. {remedy}")
+    for number, entry in enumerate(document["winners"], 1):
+        try:
+            _require_sound(entry)
+        except (AttributeError, TypeError, KeyError, ValueError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise UsageError(f"The saved winners {path} are damaged in entry {number}: {cause}. {remedy}") from None
     return list(document["winners"])
 
 
@@ -77,15 +80,12 @@ def _entries_at_start(path: str) -> list[Entry]:
     return read(Path(path))
 
 
-def _is_sound(entry: Any) -> bool:
-    try:
-        products = passes_of(entry)
-        for forward, backward in products:
-            for name, tuning in (forward, backward):
-                if name not in backends.LISTED:
-                    return False
-                if tuning:
-                    backends.named(name).require_tuning(tuning)
-        return len(products) == len(entry["call"]["products"])
-    except (AttributeError, TypeError, KeyError, ValueError):
-        return False
+def _require_sound(entry: Any) -> None:
+    products = passes_of(entry)
+    if len(products) != len(entry["call"]["products"]) or any(len(pair) != 2 for pair in products):
+        raise ValueError("it must name a forward and a backward backend for each product")
+    for name, tuning in itertools.chain(*products):
+        if name not in backends.LISTED:
+            raise ValueError(f"there is no backend {name!r}")
+        if tuning:
+            backends.named(name).require_tuning(tuning)

@@ -101,7 +101,7 @@ class Backend(abc.ABC):
     def require_tuning(cls, tuning: Tuning) -> None:
         """Raise a ValueError for settings from a file that it could not run."""
         if tuning:
-            raise ValueError("it has no settings")
+            raise ValueError(f"the backend {cls.name} has no settings")
 
     @classmethod
     def seconds(cls, sizes: Estimate, backward: bool, reuses_gather: bool) -> float:

@@ -4,8 +4,9 @@ import json
 import sys
 
 import pytest
-from jobs import CLI
+from jobs import CLI, SUPPORT
 
+from te_cgemm import gpus
 from te_cgemm.backends.te import machine
 
 pytestmark = pytest.mark.gpu
@@ -44,9 +45,34 @@ def test_check_passes_on_transformer_engines_kernels(jobs, recipe):
     assert [case["backend"] for case in report["cases"]] == ["te"] * 3
 
 
+@pytest.fixture
+def hopper():
+    if gpus.compute_capabilities() != {9.0}:
+        pytest.skip("needs a Hopper GPU")
+
+
+def test_the_fused_kernels_on_virtual_ranks_that_are_late_and_crowded(jobs, hopper):
+    job = jobs.start(sys.executable, SUPPORT / "fused.py", JAX_PLATFORMS=None).wait(900)
+    assert job.status == 0, job.text
+
+
+@pytest.mark.parametrize("options", [[], ["--quantize-recipe", "DelayedScaling"]], ids=["bfloat16", "fp8"])
+def test_check_passes_on_the_fused_kernels(jobs, hopper, options):
+    peers = "virtual" if len(gpus.visible_gpus()) == 1 else "real"
+    report = report_of(jobs, "check", "--backend", "fused", *SIZES, *options)
+    assert [case["peers"] for case in report["cases"]] == [{"fused": peers}] * 3
+
+
+def test_the_fused_kernels_keep_up_with_cublas_on_a_loopback_link(jobs, hopper):
+    flags = ["--preset", "llama3-70b", "--layer", "layernorm_mlp", "--backend", "fused"]
+    for case in report_of(jobs, "bench", "--single-gpu", *flags)["cases"]:
+        assert 0.9 < case["candidates"][1]["over_limit"] <= 1.10
+
+
 def test_bench_checks_and_times_every_candidate(jobs):
     report = report_of(jobs, "bench", "--share-gpus", "-n", 2, "--layer", "layernorm_mlp", "--rounds", 2, *SIZES)
-    assert all("seconds" in row or row["name"] == "windowed einsum" for row in report["cases"][1]["candidates"])
+    untimed = {row["name"] for row in report["cases"][1]["candidates"] if "seconds" not in row}
+    assert untimed <= {"windowed einsum"} | ({"fused"} if gpus.compute_capabilities() != {9.0} else set())
 
 
 def test_the_gpus_own_schedule_has_a_gemm_beside_every_ring_transfer(jobs):

@@ -14,6 +14,11 @@ CALL = {"device": "cpu", "devices": 8, "tpsp": 4, "dtype": "float32", "products"
 FORMAT_1 = json.dumps({"format": 1, "winners": [{"call": CALL, "backends": [["xla", "ring-bulk"]], "seconds": 1.0}]})
 
 
+def tuned(backend, tuning):
+    entry = {"call": CALL, "backends": [[backend, "xla"]], "tunings": [[tuning, {}]]}
+    return json.dumps({"format": 2, "winners": [entry]})
+
+
 def decision(text, path, monkeypatch):
     path.write_text(text, encoding="utf-8")
     monkeypatch.setenv("TE_CGEMM_WINNERS", str(path))
@@ -36,8 +41,19 @@ def test_auto_follows_a_winner_of_this_hardware_only(tmp_path, monkeypatch):
         ("[]", "not a file of"),
         (FORMAT_1.replace("xla", "x"), "damaged"),
         ('{"format": 3}', "later release"),
+        (tuned("fused", {"stages": 8}), "entry 1: 8 stages of 256 tokens do not fit"),
+        (tuned("fused", {"warps": 4}), "has no setting 'warps'"),
+        (tuned("ring", {"stages": 3}), "ring has no settings"),
     ],
-    ids=["cut_short", "foreign", "unknown_backend", "newer"],
+    ids=[
+        "cut_short",
+        "foreign",
+        "unknown_backend",
+        "newer",
+        "tiles_too_large",
+        "unknown_setting",
+        "settings_for_the_ring",
+    ],
 )
 def test_a_bad_file_is_an_error_and_is_not_overwritten(tmp_path, monkeypatch, text, message):
     with pytest.raises(UsageError, match=message):
@@ -45,6 +61,11 @@ def test_a_bad_file_is_an_error_and_is_not_overwritten(tmp_path, monkeypatch, te
     with pytest.raises(UsageError, match=message):
         winners.save(tmp_path / "bad", [])
     assert (tmp_path / "bad").read_text() == text
+
+
+def test_a_saved_winner_that_cannot_run_here_gives_a_warning(tmp_path, monkeypatch):
+    with pytest.warns(UserWarning, match="not fused, because .*its peers would be interpreted"):
+        assert decision(tuned("fused", {"stages": 4}), tmp_path / "ours", monkeypatch) == ("ring", "ring")
 
 
 def test_saving_replaces_the_same_call_and_keeps_others(tmp_path):

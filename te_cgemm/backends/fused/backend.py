@@ -1,5 +1,6 @@
 """The output and the input gradient on the fused kernel, which also gathers what the weights' gradient needs."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,6 +56,8 @@ class Fused(Backend):
 
     @classmethod
     def require_tuning(cls, tuning: Tuning) -> None:
+        if unknown := dict(tuning).keys() - dataclasses.asdict(Tiles()).keys():
+            raise ValueError(f"the backend {cls.name} has no setting {min(unknown)!r}")
         Tiles(**dict(tuning))
 
     @classmethod
@@ -103,6 +106,7 @@ class Fused(Backend):
             result, *gathered = product.plainly(self.links, operands)
         else:
             axes = tuple(map(self.plan.mesh.axis_names.index, group.axes))
-            with product.tiling(operands).mark(axes).scope():
+            is_real = limits.peers_on(self.plan.mesh) == limits.REAL  # Stand-ins for peers are not worth pricing.
+            with product.tiling(operands).mark(axes).scope() if is_real else contextlib.nullcontext():
                 result, *gathered = launch(product, self.peers(), self.links, operands)
         return [result.astype(self.plan.dtype), *gathered]

@@ -28,10 +28,8 @@ def launch(product: Product, peers: Peers, links: Links, operands: Operands) -> 
     varying = partial(_compat.vary_over, axes=_compat.varying_axes(operands.tokens))
 
     def compute() -> list[jax.Array]:
-        # In a scan, XLA would fuse the kernel with the slices around it. Such a fusion hands the kernel's runtime the
-        # wrong buffers when the ranks exchange addresses.
-        arrays, tree = jax.tree.flatten(fence(stacked))
-        return fence(_primitive.bind(*arrays, product=product, peers=peers, tree=tree))
+        arrays, tree = jax.tree.flatten(stacked)
+        return _primitive.bind(*arrays, product=product, peers=peers, tree=tree)
 
     if isinstance(peers.chip, Interpreter):
         interpret = partial(helper.interpret, product, peers)
@@ -60,8 +58,10 @@ def _lower(context: Any, *arrays: Any, product: Product, peers: Peers, tree: Any
         raise NotImplementedError(f"This function was traced for the backend fused, but {problems[0]}.")
 
     def run(*arrays: jax.Array) -> list[jax.Array]:
+        # In a loop, XLA would fuse the kernel with the slices around it. Such a fusion hands the kernel's runtime the
+        # wrong buffers when the ranks exchange addresses.
         with jax.enable_x64(False):
-            return kernel.run(product, peers, tree.unflatten(arrays))
+            return fence(kernel.run(product, peers, tree.unflatten(fence(arrays))))
 
     def untyped(types: Any) -> list[Any]:  # Pallas takes no array that is marked as differing between devices.
         return [jax.core.ShapedArray(each.shape, each.dtype) for each in types]

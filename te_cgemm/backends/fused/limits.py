@@ -28,7 +28,7 @@ _NO_NVLINK = "`nvidia-smi topo -m` does not show NVLink between all GPUs; let ea
 
 
 def peers_on(mesh: AnyMesh) -> str:
-    if "NVIDIA" not in _compat.device_kind(mesh):
+    if _compat.device_kind(mesh) == "cpu":
         return INTERPRETED
     return VIRTUAL if os.environ.get("TE_CGEMM_SHARE_GPUS") == "1" else REAL
 
@@ -76,7 +76,7 @@ def lowering_problems(mesh: AnyMesh) -> list[str]:
 
 def _version_problems(first: tuple[int, ...]) -> list[str]:
     version = ".".join(map(str, first))
-    remedy = f'on Python 3.12 or later, run `pip install "jax>={version}"`'
+    remedy = f'on Python 3.12 or later, run `pip install "jax{"[cuda13]" * gpus.jax_has_cuda()}>={version}"`'
     return [f"it needs JAX {version} or later, not {jax.__version__}; {remedy}"] * (first > _compat.JAX_VERSION)
 
 
@@ -112,8 +112,10 @@ def _operand_problems(plan: Plan, weights: Sequence[Weight], quantizers: Quantiz
     if plan.group.size == 1 or not (tokens and all(widths)):  # No kernel is launched.
         return []
     outer = 1 if is_mlp else math.prod(plan.narrow_shard[: plan.tokens.sequence_dim])
-    sizes = (plan.group.size, outer, tokens // outer)
-    gather, scatter = (Tiling(Tiles(), i > 0, *sizes, *widths[::i], size, size, widths[0] * size) for i in (1, -1))
+    gather, scatter = (
+        Tiling(Tiles(), gathers, plan.group.size, outer, tokens // outer, depth, width, size, size, widths[0] * size)
+        for gathers, (depth, width) in ((True, widths), (False, widths[::-1]))
+    )
     if gather.parcel[1] > gather.cargo_bytes:
         return [f"it sends no fewer than {LINE} bytes at a time; use {LINE // size} features, or a longer sequence"]
     steps = max(each.ranks * each.count * (each.steps + each.pieces) for each in (gather, scatter))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import nvvm
 
 from te_cgemm.backends.fused.block import Block, Following
 from te_cgemm.backends.fused.chip import Ref
@@ -30,6 +31,7 @@ def _multiply(block: Block, own: jax.Array, tile: Tile, steps: jax.Array, follow
         def _(step: jax.Array) -> None:
             stage = split(steps + step, tiling.tiles.stages)[1]
             plgpu.barrier_wait(block.barriers.filled.at[stage])
+            _fence_accumulator()
             weights = block.shared["weights"].matrix(stage * MULTIPLIERS + own)
             tokens = block.shared["tokens"].matrix(stage).transpose((1, 0))
             plgpu.wgmma(total, weights if block.product.contracted_dim else weights.transpose((1, 0)), tokens)
@@ -43,6 +45,12 @@ def _multiply(block: Block, own: jax.Array, tile: Tile, steps: jax.Array, follow
     release(tiling.steps - 1)
     _hand_over(block, own, tile, total * block.arrays["scale"][0] if "scale" in block.arrays else total)
     return number
+
+
+@plgpu.inline_mgpu()
+def _fence_accumulator(_: Any) -> None:
+    """Left to add this itself after a wait, ptxas sometimes serializes every wgmma."""
+    nvvm.wgmma_fence_aligned()
 
 
 def _hand_over(block: Block, own: jax.Array, tile: Tile, total: jax.Array) -> None:

@@ -1,0 +1,1 @@
+from devices import eight_cpu_devices, quick_compilation  # noqa: F401
