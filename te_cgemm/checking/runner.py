@@ -98,8 +98,10 @@ class _CaseRun:
                 ours, label = self._compile(operands, cotangent, collective=True), picks.label(choice)
             problems = evidence.backend_problems(ours.as_text() or "", choice, case.ops, self.mesh)
             problems = list(dict.fromkeys(problem for rank in all_gather("check", problems) for problem in rank))
-            comparisons = compare_everywhere(ours(operands, cotangent), expected, label, "reference", reference_limit)
-            comparisons += compare_everywhere(ours(operands, sampled_cotangent), oracle, label, "oracle", limit)
+            results = ours(operands, cotangent)
+            comparisons = compare_everywhere(results, expected, label, "reference", reference_limit)
+            results = results if in_full else ours(operands, sampled_cotangent)
+            comparisons += compare_everywhere(results, oracle, label, "oracle", limit)
             reports.append(self._report(choice, limit, comparisons + trust, problems))
         return reports
 

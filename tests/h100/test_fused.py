@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from fused import ON_A_GPU, CrowdedHopper
+from jax.experimental import topologies
 from jax.sharding import Mesh
+from jobs import missing
 from layers import AG, DP, OP_SETS, RS, TP, dense_layer, mlp_layer, wrapped
 
 import te_cgemm as te
@@ -46,6 +48,12 @@ LAYERS = {
 UNEVEN = Shapes(4544, 29568, 1, 3000)
 
 
+@pytest.fixture(autouse=True)
+def recent_jax():
+    if _compat.JAX_VERSION < (0, 11, 2):
+        missing("JAX 0.11.2 or later")
+
+
 def h100s(dp, tpsp, **options):
     return te.make_mesh(dp, tpsp, devices=te.h100_devices(dp * tpsp * options.get("fsdp", 1)), **options)
 
@@ -70,22 +78,58 @@ def assert_clean(monkeypatch, capfd):
     return check
 
 
+def origins_of_the_weights(text):
+    """For each kernel, the opcode that makes its weights, behind views and barriers."""
+    module = hlo.parse(text.splitlines())
+    entry = module.computations[module.entry]
+
+    def origin(name, index=None):
+        each = entry[name]
+        if each.opcode == "get-tuple-element":
+            return origin(each.operands[0], int(each.find(r"index=(\d+)")))
+        if each.opcode == "tuple":
+            return origin(each.operands[index])
+        return origin(each.operands[0], index) if each.opcode in ("bitcast", "opt-barrier") else each.opcode
+
+    return [origin(each.operands[1]) for each in entry.values() if '"mosaic_gpu' in each.attributes]
+
+
+def assert_lean(workload, ours):
+    assert origins_of_the_weights(ours.as_text()) == ["parameter"] * 2 * len(workload.ops)
+    assert ours.memory_analysis().temp_size_in_bytes <= compiled(workload, None).memory_analysis().temp_size_in_bytes
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_real_shapes_compile_cleanly_in_no_more_memory_and_leave_the_weights_where_they_are(name, assert_clean):
     kind, shapes, tpsp = LAYERS[name]
     workload = LayerWorkload(kind, shapes, "bfloat16", h100s(8 // tpsp, tpsp), True)
     ours = compiled(workload)
     assert_clean(2 * len(workload.ops))
-    text = ours.as_text()
-    assert not backend_problems(text, everywhere("fused", len(workload.ops)), workload.ops, workload.mesh)
-    assert ours.memory_analysis().temp_size_in_bytes <= compiled(workload, None).memory_analysis().temp_size_in_bytes
-    module = hlo.parse(text.splitlines())
-    entry = module.computations[module.entry]
-    for call in (each for each in entry.values() if '"mosaic_gpu' in each.attributes):
-        source = entry[call.operands[1]]
-        while source.opcode == "bitcast":
-            source = entry[source.operands[0]]
-        assert source.opcode == "parameter"
+    assert not backend_problems(ours.as_text(), everywhere("fused", len(workload.ops)), workload.ops, workload.mesh)
+    assert_lean(workload, ours)
+
+
+@pytest.fixture
+def across_processes(monkeypatch):
+    describe = topologies.get_topology_desc
+    monkeypatch.setattr(topologies, "get_topology_desc", lambda **given: describe(**given | {"topology": "1x8x1"}))
+    workload = LayerWorkload("reduce_scatter", Shapes(4544, 8192, 1, 3000), "bfloat16", h100s(1, 8), True)
+    return workload, compiled(workload)
+
+
+def test_with_a_process_for_each_gpu_the_kernels_get_memory_that_their_peers_can_map(across_processes):
+    calls = [line for line in across_processes[1].as_text().splitlines() if '"mosaic_gpu_v2"' in line]
+    assert [bool(re.search(r"s32\[\d+\]{0:S\(\d\)}\) custom-call", line)) for line in calls] == [True] * 2
+
+
+@pytest.mark.xfail(
+    _compat.JAX_VERSION <= (0, 12, 1),
+    reason="across processes, this JAX copies every argument of a kernel into symmetric memory",
+    raises=AssertionError,
+    strict=True,
+)
+def test_with_a_process_for_each_gpu_the_weights_stay_where_they_are(across_processes):
+    assert_lean(*across_processes)
 
 
 @pytest.mark.parametrize("tuning", range(1, len(TUNED_TILES)))
@@ -274,5 +318,5 @@ def test_a_scanned_model_compiles_in_three_times_plain_xlas_time():
         return sum(os.times()[:4]) - began
 
     ratio = seconds(True) / seconds(False)
-    print(f"{ratio=:.2f}")
+    print(f"{ratio:.2f} times plain XLA's time")
     assert ratio <= 3
