@@ -34,6 +34,13 @@ def lower_again_for_other_devices(primitive: Any) -> None:
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
+def lowering_target(context: Any) -> tuple[Mesh | AbstractMesh, bool]:
+    """The mesh that a rule inside `shard_map` is lowered for, and whether the program could run, as it cannot on
+    stand-ins."""
+    module = context.module_context
+    return module.axis_context.mesh, module.backend is jax.devices()[0].client
+
+
 def device_kind(mesh: Mesh | AbstractMesh) -> str:
     device = (mesh.abstract_mesh if isinstance(mesh, Mesh) else mesh).abstract_device
     return "" if device is None else str(device.device_kind)

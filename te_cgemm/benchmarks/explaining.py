@@ -14,6 +14,7 @@ from te_cgemm.mesh import make_mesh
 from te_cgemm.recipe import RECIPES
 from te_cgemm.schedule.explain import explain
 from te_cgemm.schedule.explanation import Explanation
+from te_cgemm.schedule.target import compiling_for
 
 # Without a GPU nothing is autotuned, and XLA's untuned Triton GEMMs would stand in for cuBLAS's.
 _OFFLINE = {"xla_gpu_enable_triton_gemm": False}
@@ -47,7 +48,7 @@ def explain_request(
             compiler_options=_OFFLINE if offline else None,
         )
 
-    with jax.set_mesh(mesh), context.autocast(bool(recipe), recipe):
+    with compiling_for(mesh), context.autocast(bool(recipe), recipe):
         ours, plain = one(True), one(False)
     about = {"device": devices[0].device_kind, "jax": jax.__version__, "mesh": dict(mesh.shape)}
     return about | ours.to_json() | {"plain": plain.to_json(), "speedup": plain.seconds / ours.seconds}

@@ -25,9 +25,7 @@ def doctor(as_json: options.Json = False) -> None:
         "launcher": placement and f"{placement.launcher}, {placement.size} ranks",
         "gpus": gpus.describe() if visible else [],
         "nvlink": gpus.has_nvlink(),
-        "backends": {
-            each.name: dict(zip(("usable", "reason"), each.state(), strict=True)) for each in backends.every()
-        },
+        "backends": {name: _state(name) for name in backends.LISTED},
         "warnings": [f"This JAX has no CUDA support. {gpus.INSTALL_CUDA}"]
         if visible and not gpus.jax_has_cuda()
         else [],
@@ -44,6 +42,14 @@ def doctor(as_json: options.Json = False) -> None:
     for warning in report["warnings"]:
         print(f"WARNING: {warning}")
     return None
+
+
+def _state(name: str) -> dict[str, Any]:
+    try:
+        backend = backends.named(name)
+    except (ImportError, RuntimeError) as error:  # As when jax and jaxlib do not match.
+        return {"usable": False, "reason": f"it does not load ({error}); install JAX again"}
+    return dict(zip(("usable", "reason"), backend.state(), strict=True))
 
 
 def _version(package: str) -> tuple[str, str] | None:

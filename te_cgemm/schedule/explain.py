@@ -12,7 +12,7 @@ from te_cgemm import _compat
 from te_cgemm.hardware import Hardware
 from te_cgemm.schedule import hlo
 from te_cgemm.schedule.explanation import Explanation
-from te_cgemm.schedule.target import h100_devices, is_stand_in, memory_bytes
+from te_cgemm.schedule.target import compiling_for, h100_devices, is_stand_in, memory_bytes
 from te_cgemm.schedule.timeline import simulate
 from te_cgemm.selection.choice import recording_decisions
 
@@ -44,8 +44,9 @@ def explain(
             grid = np.array(h100_devices(mesh.size)).reshape(mesh.axis_sizes)
             mesh = Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
             args = jax.tree.map(lambda leaf: _moved(leaf, mesh), args)
+            contexts.enter_context(jax.set_mesh(None))
         if isinstance(mesh, Mesh) and (target or _compat.ambient_mesh() is None):
-            contexts.enter_context(jax.set_mesh(mesh))
+            contexts.enter_context(compiling_for(mesh))
         offline = isinstance(mesh, Mesh) and is_stand_in(mesh.devices.flat[0])
         options = contexts.enter_context(_compat.cudnn_attention_without_cudnn()) if offline else {}
         decisions = contexts.enter_context(recording_decisions())

@@ -67,6 +67,13 @@ def is_stand_in(device: Any) -> bool:
     return device.platform == "gpu" and device not in jax.devices()
 
 
+def compiling_for(mesh: jax.sharding.Mesh) -> Any:
+    """Some backends must know the devices. Stand-ins are left out, because tracing may run small programs."""
+    return (
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if is_stand_in(mesh.devices.flat[0]) else jax.set_mesh(mesh)
+    )
+
+
 def memory_bytes(stand_in: bool) -> int | None:
     """What a program may use of one device, if that is known."""
     return _H100_BYTES if stand_in else (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")

@@ -50,6 +50,14 @@ def test_nothing_outside_their_folder_spells_a_backends_name():
     assert found == {("models/attention.py", "xla"), ("models/shapes.py", "te"), ("benchmarks/request.py", "te")}
 
 
+def test_doctor_works_when_jax_does_not(jobs):
+    (jobs.folder / "jax.py").write_text("raise RuntimeError('jaxlib is too new')")
+    report = json.loads(jobs.run(*CLI, "doctor", "--json", PYTHONPATH=str(jobs.folder)).stdout)
+    assert [(each["usable"], "too new" in each["reason"]) for each in report["backends"].values()] == [
+        (False, True)
+    ] * 5
+
+
 @pytest.fixture
 def machine_with(jobs):
     """Runs a command where nvidia-smi shows these GPUs, and JAX claims to be recent and to have CUDA."""

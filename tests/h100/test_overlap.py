@@ -137,6 +137,16 @@ def test_a_users_step_on_cpu_arrays_shows_loops_remat_and_stray_resharding():
         explanation.assert_overlapped(max_exposed=0.01)
 
 
+def test_a_step_that_computes_while_it_is_traced_can_be_moved_to_h100s():
+    def step(x, kernel):
+        with jax.ensure_compile_time_eval():
+            table = jnp.sin(jnp.arange(48.0))
+        return te.dense(x * table, kernel, None, LAST, collective_op_set=AG)
+
+    operands = dense_layer(AG).placed(mesh_of(1, 2))
+    assert te.explain(step, operands["x"], operands["kernel"], target="h100").collectives
+
+
 def test_the_command_writes_its_files_and_applies_its_gate(jobs):
     command = [*CLI, "explain", "--target", "h100", "--preset", "llama3-70b", "--json", "--max-exposed", 0.05]
     passed = jobs.run(*command, "--timeline", "t.svg", "--trace", "t.json")

@@ -15,6 +15,7 @@ from layers import AG, LAST, RS, mesh_of
 
 import te_cgemm as te
 from te_cgemm import _compat
+from te_cgemm.backends.fused import limits
 from te_cgemm.backends.fused.backend import TUNED_TILES
 from te_cgemm.backends.fused.tiling import BAG_SLOTS, LINE, Tiling
 
@@ -92,6 +93,21 @@ def test_a_refusal_gives_the_remedy(call, reason):
 def test_a_jax_that_is_too_old_is_refused(monkeypatch):
     monkeypatch.setattr(_compat, "JAX_VERSION", (0, 11, 2))
     assert re.search(r'run `pip install "jax.*>=0.12.1"`', refusal())
+
+
+def test_a_program_that_would_run_is_refused_if_jax_does_not_know_its_devices(monkeypatch):
+    mesh = mesh_of(1, 2)
+    monkeypatch.setattr(limits, "peers_on", lambda mesh: limits.REAL)
+    monkeypatch.setattr(limits, "refusals", lambda call: [])
+    x, kernel = jax.device_put(
+        (jnp.ones((1, 32, 64), jnp.bfloat16), jnp.ones((64, 64))), jax.NamedSharding(mesh, jax.P())
+    )
+    with (
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+        te.use_backend("fused"),
+        pytest.raises(NotImplementedError, match="devices are not known"),
+    ):
+        jax.jit(lambda x, kernel: te.gemm(x, kernel, collective_op=AG.forward)).lower(x, kernel)
 
 
 def test_the_other_backends_do_not_import_pallas():

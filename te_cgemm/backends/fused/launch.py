@@ -54,7 +54,7 @@ def _result_types(*arrays: Any, product: Product, peers: Peers, tree: Any) -> li
 
 def _lower(context: Any, *arrays: Any, product: Product, peers: Peers, tree: Any) -> Any:
     # JAX reuses a trace for other devices, so those that were approved may not be these.
-    if isinstance(peers, Real) and (problems := limits.lowering_problems(context.module_context.axis_context.mesh)):
+    if isinstance(peers, Real) and (problems := limits.lowering_problems(*_compat.lowering_target(context))):
         raise NotImplementedError(f"This function was traced for the backend fused, but {problems[0]}.")
 
     def run(*arrays: jax.Array) -> list[jax.Array]:

@@ -19,6 +19,7 @@ from te_cgemm.quantization.sets import QuantizerSet
 REAL, VIRTUAL, INTERPRETED = "real", "virtual", "interpreted"
 _FIRST_JAX_ON_GPUS, _FIRST_JAX_INTERPRETED = (0, 11, 2), (0, 12, 1)
 _HOPPER = 9.0
+_RESULTS = ("bfloat16", "float16", "float32")
 _LARGEST_DOMAIN = 8
 _ALIGNMENT = 16  # Bytes. The copy engine takes no other strides.
 _MOST_INTERPRETED_STEPS = 1024  # Of one launch. This many take minutes.
@@ -54,12 +55,8 @@ def refusals(call: Call) -> list[str]:
         found += _mesh_problems(plan.mesh)
     if peers != REAL and not call.by_name:
         found.append(f"its peers would be {peers}, which is only for checking")
-    if not {jnp.dtype(each).name for each in (plan.dtype, plan.out_dtype or plan.dtype)} <= {
-        "bfloat16",
-        "float16",
-        "float32",
-    }:
-        found.append("its results are bfloat16, float16 or float32")
+    if any(jnp.dtype(each).name not in _RESULTS for each in (plan.dtype, plan.out_dtype or plan.dtype)):
+        found.append(f"its results must be one of {', '.join(_RESULTS)}")
     for weights, quantizers in zip(call.products, call.quantizers, strict=True):
         found += _operand_problems(plan, weights, quantizers, peers)
         if quantizers.x is not None and not call.by_name:
@@ -67,9 +64,9 @@ def refusals(call: Call) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def lowering_problems(mesh: AnyMesh) -> list[str]:
+def lowering_problems(mesh: AnyMesh, runs_here: bool) -> list[str]:
     """JAX tells XLA which devices take part only if it knows them. A program that can never run here needs none."""
-    if not isinstance(mesh, Mesh) and _compat.device_kind(mesh) == jax.devices()[0].device_kind:
+    if runs_here and not isinstance(mesh, Mesh):
         return ["the mesh's devices are not known; call it under jax.set_mesh"]
     return _mesh_problems(mesh)
 
