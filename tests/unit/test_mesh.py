@@ -21,7 +21,7 @@ def test_sizes_that_do_not_fit(sizes, message):
 
 
 def test_tpsp_groups_stay_inside_a_host_or_warn(monkeypatch):
-    monkeypatch.setattr(mesh_module, "_host_of", lambda device: device.id % 2)
+    monkeypatch.setattr(mesh_module, "host_of", lambda device: device.id % 2)
     assert te.make_mesh(dp=2).device_ids.tolist() == [[0, 2, 4, 6], [1, 3, 5, 7]]
     with pytest.warns(UserWarning, match="spans hosts"):
         te.make_mesh()
