@@ -30,7 +30,7 @@ from te_cgemm.quantization.sets import QuantizerSet
 
 Wide = tuple[jax.Array, ...]
 Tuning = tuple[tuple[str, int], ...]  # A backend's own settings, by name. Empty for its defaults.
-Footprint = Mapping[str, int]  # The fewest of each collective below, or of a custom call whose target holds the key.
+Footprint = Mapping[str, int]  # The fewest of each collective below, or of the instructions that name a kernel.
 GATHERS, SCATTERS, PERMUTES = "all-gathers", "reduce-scatters", "permutes"
 PASSES: tuple[str, ...] = ("forward", "backward")
 LEFT_OUT, LOOPED_BACK = "left out", "looped back"

@@ -10,19 +10,22 @@ from te_cgemm.mesh import AnyMesh, roles_of, size_of
 from te_cgemm.selection.picks import Choice, label
 
 _COLLECTIVE = re.compile(r" (all-gather|reduce-scatter|all-to-all|all-reduce|collective-permute)(?:-start)?\((.*)")
-_CUSTOM_CALL = re.compile(r'custom_call_target="([^"]*)"(.*)')
 _SCOPE = re.compile(r"te_cgemm\.[\w-]+\.\w+\.(?:forward|backward)")
 _OPCODES = {GATHERS: ["all-gather"], SCATTERS: ["reduce-scatter", "all-to-all"], PERMUTES: ["collective-permute"]}
 
 
 def collectives_by_scope(hlo: str) -> Counter[tuple[str, str]]:
     """Counts by the layer's scope, which is empty outside our layers, and the kind of collective."""
-    return _by_scope(_COLLECTIVE, hlo)
+    found: Counter[tuple[str, str]] = Counter()
+    for kind, rest in _COLLECTIVE.findall(hlo):
+        scope = _SCOPE.search(rest)
+        found[scope[0] if scope else "", kind] += 1
+    return found
 
 
 def backend_problems(hlo: str, choice: Choice, ops: Sequence[CollectiveOp], mesh: AnyMesh) -> list[str]:
     """Empty if each pass of each collective left the footprint of its backend."""
-    collectives, calls, problems = collectives_by_scope(hlo), _by_scope(_CUSTOM_CALL, hlo), []
+    collectives, lines, problems = collectives_by_scope(hlo), hlo.splitlines(), []
     size = size_of(roles_of(mesh).tpsp, mesh)
     for op, pair in zip(ops, choice, strict=True):
         footprints = {
@@ -39,17 +42,9 @@ def backend_problems(hlo: str, choice: Choice, ops: Sequence[CollectiveOp], mesh
                 faults.append(f"{found} {kind} in place of {least}")
         for scope, footprint in footprints.items() if size > 1 else ():
             for target in footprint.keys() - _OPCODES.keys():
-                found = sum(count for (where, name), count in calls.items() if where == scope and target in name)
+                found = sum(scope in line and target in line for line in lines)
                 faults += [f"{found} calls of {target} in {scope}"] * (found < footprint[target])
         if faults:
             has = " and ".join(faults)
             problems.append(f"the backend {label((pair,))} did not run: for {op.value}, the compiled program has {has}")
     return problems
-
-
-def _by_scope(instruction: re.Pattern[str], hlo: str) -> Counter[tuple[str, str]]:
-    found: Counter[tuple[str, str]] = Counter()
-    for kind, rest in instruction.findall(hlo):
-        scope = _SCOPE.search(rest)
-        found[scope[0] if scope else "", kind] += 1
-    return found

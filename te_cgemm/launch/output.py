@@ -7,7 +7,8 @@ import threading
 from typing import IO
 
 _GLOO_BANNER = re.compile(rb"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. Expected number of .* is : \d+\n")
-_LONGEST_LINE = 1 << 16
+_BLOCK = 1 << 16
+_LONGEST_LINE = 1 << 22  # A command's JSON report is one line, and must not be cut.
 _writing = threading.Lock()
 
 
@@ -16,7 +17,7 @@ def forward(source: IO[bytes], label: bytes, target_fd: int | None, log: IO[byte
     pending = b""
     with source:
         while True:
-            block = os.read(source.fileno(), _LONGEST_LINE)
+            block = os.read(source.fileno(), _BLOCK)
             if log:
                 log.write(block)
             lines = (pending + block).splitlines(keepends=True)

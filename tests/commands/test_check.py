@@ -7,7 +7,7 @@ from jobs import CLI, SMALL_CHECK, SUPPORT
 
 
 def test_the_default_check_passes_on_four_cpu_processes(jobs):
-    job = jobs.run(*CLI, "check", "--json")
+    job = jobs.start(*CLI, "check", "--json").wait(400)
     report = json.loads(job.stdout)
     assert (job.status, report["ok"], report["platform"], report["processes"]) == (0, True, "cpu", 4)
     assert report["mesh"] == {"data": 2, "tensor_sequence": 2}

@@ -67,3 +67,8 @@ def test_a_signal_to_the_launcher_ends_the_ranks_and_their_children(jobs, number
     job.process.send_signal(number)
     jobs.assert_nothing_left(seconds=5)
     assert job.wait().status == (-number if number == signal.SIGKILL else 128 + number)
+
+
+def test_a_line_as_long_as_a_large_report_stays_whole(jobs):
+    (jobs.folder / "long.py").write_text("print('x' * 500_000)")
+    assert jobs.run(*CLI, "run", "-n", 1, "long.py").stdout.removeprefix("[rank 0] ") == "x" * 500_000 + "\n"

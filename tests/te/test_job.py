@@ -32,7 +32,7 @@ def reports(jobs, count, script):
 
 
 def test_the_default_check_covers_te_where_auto_would_take_it(jobs):
-    job = jobs.run(*CLI, "run", "-n", 4, ON_CPU, "check", "--json", **ENV)
+    job = jobs.start(*CLI, "run", "-n", 4, ON_CPU, "check", "--json", **ENV).wait(400)
     assert job.status == 0, job.text
     cases = json.loads(job.stdout.replace("[rank 0] ", ""))["cases"]
     assert [case["ok"] for case in cases if case["backend"] == "te"] == [True] * 3

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 from jax.lax import optimization_barrier as fence
 
-from te_cgemm.backends.base import GATHERS, Backend, Call, Footprint, Wide
+from te_cgemm.backends.base import GATHERS, SCATTERS, Backend, Call, Footprint, Wide
 from te_cgemm.backends.te import job, limits, machine
 from te_cgemm.backends.te.kernel import Product, collective_gemm
 from te_cgemm.mesh import AnyMesh
@@ -36,7 +36,7 @@ class TransformerEngine(Backend):
 
     @classmethod
     def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
-        return {"te_gemm": 1, GATHERS: 0}
+        return {"te_gemm": 1, GATHERS: 0, SCATTERS: 0}
 
     def gather_gemm(self, x: jax.Array, kernel: jax.Array, in_order: bool) -> Wide:
         return (self._product("x", x, kernel, gathers=True),)
