@@ -1,5 +1,6 @@
 """The ways to run a collective with its GEMM. This list imports no JAX, so that the commands start at once."""
 
+import functools
 import pkgutil
 from typing import TYPE_CHECKING
 
@@ -16,10 +17,11 @@ LISTED = {
     "te": "te_cgemm.backends.te.backend:TransformerEngine",
     "fused": "te_cgemm.backends.fused.backend:Fused",
 }
+_resolve = functools.cache(pkgutil.resolve_name)  # One choice asks hundreds of times, and an eager call makes one.
 
 
 def named(name: str) -> "type[Backend]":
-    return pkgutil.resolve_name(LISTED[name])
+    return _resolve(LISTED[name])
 
 
 def every() -> "list[type[Backend]]":

@@ -36,7 +36,7 @@ def run(product: Product, peers: Peers, operands: Operands) -> list[jax.Array]:
     """The results of `product`, for the ranks that `peers` hosts."""
     tiling, results, chip = product.tiling(operands), product.result_types(operands), peers.chip
     ranks, rows, stages = tiling.ranks, tiling.rows, tiling.tiles.stages
-    cargo = operands.tokens if product.gathers else operands.cargo
+    cargo = product.cargo(operands)
 
     def chunks(count: int, like: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((peers.hosted * tiling.outer * count, rows, like.shape[-1]), like.dtype)

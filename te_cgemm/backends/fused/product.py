@@ -32,9 +32,13 @@ class Product:
     returns_gathered: bool = False
     tiles: Tiles = Tiles()  # noqa: RUF009
 
+    def cargo(self, operands: Operands) -> Any:
+        """What is sent to every peer, if anything."""
+        return operands.tokens if self.gathers else operands.cargo
+
     def tiling(self, operands: Operands) -> Tiling:
         outer, rows, depth = operands.tokens.shape[-3:]
-        cargo = operands.tokens if self.gathers else operands.cargo
+        cargo = self.cargo(operands)
         return Tiling(
             self.tiles,
             self.gathers,
@@ -49,7 +53,7 @@ class Product:
         )
 
     def result_types(self, operands: Operands) -> list[jax.ShapeDtypeStruct]:
-        tiling, cargo = self.tiling(operands), operands.tokens if self.gathers else operands.cargo
+        tiling, cargo = self.tiling(operands), self.cargo(operands)
         outer, whole = operands.tokens.shape[:-2], self.ranks * tiling.rows
         result = jax.ShapeDtypeStruct((*outer, whole if self.gathers else tiling.rows, tiling.width), self.dtype)
         if not self.returns_gathered:
@@ -58,8 +62,7 @@ class Product:
 
     def plainly(self, links: Links, operands: Operands) -> list[jax.Array]:
         """The same on one rank's arrays, with a plain GEMM and plain collectives."""
-        tokens, weights, scale, cargo = operands
-        cargo = tokens if self.gathers else cargo
+        (tokens, weights, scale, _), cargo = operands, self.cargo(operands)
         gathered = [] if cargo is None else [links.gather(cargo, 1)]
         factors = gathered[0] if self.gathers else tokens, weights
         lhs, rhs = (each if scale is None else each.astype(jnp.bfloat16) for each in factors)
