@@ -72,3 +72,10 @@ def test_a_signal_to_the_launcher_ends_the_ranks_and_their_children(jobs, number
 def test_a_line_as_long_as_a_large_report_stays_whole(jobs):
     (jobs.folder / "long.py").write_text("print('x' * 500_000)")
     assert jobs.run(*CLI, "run", "-n", 1, "long.py").stdout.removeprefix("[rank 0] ") == "x" * 500_000 + "\n"
+
+
+def test_gloos_banners_are_left_out_when_two_threads_mix_them(jobs):
+    ending = " peer ranks. Expected number of connected peer ranks is : "
+    mixed = f"[Gloo] Rank 1[Gloo] Rank  is connected to 03 is connected to {ending}3{ending}33\n\n"
+    (jobs.folder / "mixed.py").write_text(f"print({mixed!r} + '7'); print()")
+    assert jobs.run(*CLI, "run", "-n", 1, "mixed.py").stdout == "[rank 0] 7\n[rank 0] \n"
