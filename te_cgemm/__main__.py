@@ -1,3 +1,4 @@
-from te_cgemm.cli import main
+from te_cgemm._src.tools.commands import main
 
-main()
+if __name__ == "__main__":
+    main()

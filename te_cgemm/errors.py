@@ -1,11 +1,5 @@
 """The exit statuses of the commands, and the errors that lead to them."""
 
-PASSED, WRONG, USAGE, BROKEN = 0, 1, 2, 3
+from te_cgemm._src.config.errors import BROKEN, PASSED, USAGE, WRONG, JobError, UsageError
 
-
-class UsageError(ValueError):
-    """The arguments, or the machine, rule the job out before it starts."""
-
-
-class JobError(RuntimeError):
-    """A rank died, hung or never came."""
+__all__ = ["BROKEN", "PASSED", "USAGE", "WRONG", "JobError", "UsageError"]

@@ -1,8 +1,10 @@
+import jax
 import pytest
 from hypothesis import HealthCheck, settings
-from jobs import Jobs
+from jobs import Jobs, missing
 
-from te_cgemm import gpus
+from te_cgemm._src.cluster import gpus
+from te_cgemm._src.launch.placement import discover
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -10,11 +12,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture
-def jobs(tmp_path_factory):
-    started = Jobs(tmp_path_factory.mktemp("j"))  # Short, because launchers put socket files under it.
-    yield started
-    started.close()
+@pytest.hookimpl(trylast=True)
+def pytest_configure():
+    """A test that is not marked `ranks` runs in this process, on eight CPU devices."""
+    if not (discover() or jax.distributed.is_initialized()):
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 8)
 
 
 def pytest_collection_modifyitems(items):
@@ -22,3 +25,20 @@ def pytest_collection_modifyitems(items):
     if needing and not (gpus.visible_gpus() and gpus.jax_has_cuda()):
         for item in needing:
             item.add_marker(pytest.mark.skip("needs an NVIDIA GPU"))
+
+
+def pytest_runtest_setup(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    if "h100" in marks and not gpus.jax_has_cuda():
+        missing("JAX's CUDA plugin")
+    if "interpreter" in marks and jax.__version_info__ < (0, 12, 1):
+        missing("JAX 0.12.1 or later, for Pallas's GPU interpreter")
+    # Generating fast machine code is most of the time of a small test, and changes no collective.
+    jax.config.update("jax_disable_most_optimizations", not marks & {"h100", "slow", "ranks"})
+
+
+@pytest.fixture
+def jobs(tmp_path_factory):
+    started = Jobs(tmp_path_factory.mktemp("j"))  # Short, because launchers put socket files under it.
+    yield started
+    started.close()

@@ -1,37 +1,5 @@
-"""Causal attention on each device's own heads, fused by cuDNN where it can be."""
+"""Causal attention on each device's own heads."""
 
-from functools import partial
+from te_cgemm._src.tools.models.attention import causal_attention
 
-import jax
-
-from te_cgemm import _compat
-from te_cgemm.layout import dividing, to_spec
-from te_cgemm.sharding import LogicalAxes, resolve
-
-_LONGEST_SAVED_SCORES = 1024  # Of a longer sequence, unfused attention computes its scores again.
-
-
-def causal_attention(qkv: jax.Array, axes: LogicalAxes, may_fuse: bool = True) -> jax.Array:
-    """From [batch, sequence, KV heads, each one's queries + key + value, size] to [batch, sequence, heads, size].
-
-    `axes` names the first three dims.
-    """
-    mesh = _compat.ambient_mesh()
-    length, size = qkv.shape[1], qkv.shape[-1]
-    suits_cudnn = qkv.dtype.itemsize == 2 and size in (64, 128) and length % 64 == 0
-    fused = may_fuse and suits_cudnn and (_compat.compute_capability(mesh) or 0) >= 8
-    attend = partial(_attend, fused=fused)
-    if not fused and length > _LONGEST_SAVED_SCORES:
-        attend = jax.checkpoint(attend)  # type: ignore[assignment]
-    layout = resolve("axes", axes, 3, mesh)
-    if mesh is None or layout is None:
-        return attend(qkv)
-    # Before JAX 0.12, cuDNN's results do not say over which axes they vary.
-    spec = to_spec(dividing(layout, qkv.shape[:3], mesh))
-    return jax.shard_map(attend, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)(qkv)
-
-
-def _attend(qkv: jax.Array, fused: bool) -> jax.Array:
-    queries, key, value = qkv[:, :, :, :-2], qkv[:, :, :, -2], qkv[:, :, :, -1]
-    queries = queries.reshape(*qkv.shape[:2], -1, qkv.shape[-1])
-    return jax.nn.dot_product_attention(queries, key, value, is_causal=True, implementation="cudnn" if fused else "xla")
+__all__ = ["causal_attention"]

@@ -1,41 +1,5 @@
-"""Hundreds of tiny linear layers, where nothing but the cost of each layer's collectives and compilation shows."""
+"""Hundreds of tiny linear layers."""
 
-from typing import Any
+from te_cgemm._src.tools.models.deep import Deep
 
-import jax
-import jax.numpy as jnp
-from flax import linen as nn
-
-from te_cgemm.flax import DenseGeneral
-from te_cgemm.models.shapes import Shapes
-
-
-class _Layer(nn.Module):
-    @nn.compact
-    def __call__(self, x: jax.Array, _: None) -> tuple[jax.Array, None]:
-        options: dict[str, Any] = {"kernel_axes": ("embed", None), "input_axes": ("batch", None, None)}
-        return DenseGeneral(x.shape[-1], nn.initializers.orthogonal(), **options)(x), None
-
-
-class Deep(nn.Module):
-    shapes: Shapes
-    collective: bool = True  # It has no TPSP, so this changes nothing.
-    dtype: Any = jnp.bfloat16
-
-    @nn.compact
-    def loss(self, batch: dict[str, jax.Array]) -> jax.Array:
-        axes: dict[str, Any] = {"variable_axes": {"params": 0}, "metadata_params": {nn.PARTITION_NAME: None}}
-        stack = nn.scan(_Layer, split_rngs={"params": True}, length=self.shapes.layers, **axes)
-        y, _ = stack(name="layers")(batch["x"].astype(self.dtype), None)
-        return jnp.mean(jnp.square(y.astype(jnp.float32) - batch["x"]))
-
-    @nn.nowrap
-    def example_batch(self) -> dict[str, jax.Array]:
-        return {
-            "x": jax.random.normal(jax.random.key(1), (self.shapes.batch, self.shapes.sequence, self.shapes.hidden))
-        }
-
-    @nn.nowrap
-    def flops_per_step(self) -> int:
-        s = self.shapes
-        return 6 * s.batch * s.sequence * s.layers * s.hidden**2
+__all__ = ["Deep"]

@@ -1,55 +1,5 @@
-"""The shapes of real models. This imports no JAX."""
+"""The shapes of real models."""
 
-import dataclasses
-import math
-from dataclasses import dataclass
-from typing import Any
+from te_cgemm._src.tools.models.shapes import DEEP, PRESETS, Shapes
 
-from te_cgemm.errors import UsageError
-
-
-@dataclass(frozen=True)
-class Shapes:
-    hidden: int
-    ffn: int
-    batch: int
-    sequence: int
-    layers: int = 12
-    heads: int = 12
-    kv_heads: int = 12
-    vocabulary: int = 50257
-    gated: bool = False  # Llama's kind: SwiGLU, RMSNorm and no biases.
-
-    @property
-    def head_size(self) -> int:
-        return self.hidden // self.heads
-
-    @property
-    def norm_type(self) -> str:
-        return "rmsnorm" if self.gated else "layernorm"
-
-    def overridden(self, **sizes: int | None) -> "Shapes":
-        given: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
-        heads = math.gcd(self.heads, given.get("hidden", self.hidden))
-        return dataclasses.replace(self, heads=heads, kv_heads=math.gcd(self.kv_heads, heads), **given)
-
-    def require_fit(self, batch_parts: int, tpsp: int) -> None:
-        for flag, size, parts, axis in (
-            ("--batch-size", self.batch, batch_parts, "DP"),
-            ("--seq-len", self.sequence, tpsp, "TP"),
-            ("--hidden-in", self.hidden, tpsp, "TP"),
-            ("--hidden-out", self.ffn, tpsp, "TP"),
-        ):
-            if size % parts:
-                raise UsageError(f"{flag} is {size}: give a multiple of the {axis} size, {parts}.")
-
-
-DEEP = Shapes(8, 8, 64, 1, layers=400)
-PRESETS = {
-    "tiny": Shapes(96, 192, 8, 48, layers=2, heads=24, kv_heads=24, vocabulary=256),
-    "te": Shapes(4096, 8192, 4, 8192, heads=32, kv_heads=32),
-    "gpt2": Shapes(768, 3072, 32, 512),
-    "gpt3-175b": Shapes(12288, 49152, 4, 2048, layers=96, heads=96, kv_heads=96),
-    "llama3-8b": Shapes(4096, 14336, 1, 8192, layers=32, heads=32, kv_heads=8, vocabulary=128256, gated=True),
-    "llama3-70b": Shapes(8192, 28672, 1, 8192, layers=80, heads=64, kv_heads=8, vocabulary=128256, gated=True),
-}
+__all__ = ["DEEP", "PRESETS", "Shapes"]

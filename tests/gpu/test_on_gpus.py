@@ -6,8 +6,8 @@ import sys
 import pytest
 from jobs import CLI, SUPPORT
 
-from te_cgemm import gpus
-from te_cgemm.backends.te import machine
+from te_cgemm._src.backends.te import machine
+from te_cgemm._src.cluster import gpus
 
 pytestmark = pytest.mark.gpu
 SIZES = ["--batch-size", 2, "--seq-len", 512, "--hidden-in", 512, "--hidden-out", 768]
@@ -75,11 +75,11 @@ def test_bench_checks_and_times_every_candidate(jobs):
     assert untimed <= {"windowed einsum"} | ({"fused"} if gpus.compute_capabilities() != {9.0} else set())
 
 
-def test_the_gpus_own_schedule_has_a_gemm_beside_every_ring_transfer(jobs):
+def test_the_gpus_own_schedule_hides_half_of_every_ring_transfer(jobs):
     report = report_of(jobs, "explain", "--share-gpus", "--preset", "te", "--backend", "ring")
     permutes = [each for each in report["collectives"] if each["kind"] == "collective-permute"]
     assert len(permutes) == 5 * 3
-    assert all(each["hidden_behind"] for each in permutes)
+    assert min(each["hidden_fraction"] for each in permutes) >= 0.5
 
 
 def test_a_recipe_that_the_gpu_lacks_raises(jobs):

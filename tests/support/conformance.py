@@ -8,11 +8,25 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
-from layers import AG, DP, LIMITS, NONE, OP_SETS, RS, TP, assert_close, dense_layer, mesh_of, mlp_layer, wrapped
+from layers import (
+    AG,
+    DP,
+    LIMITS,
+    NONE,
+    OP_SETS,
+    RS,
+    TP,
+    assert_close,
+    collectives_in,
+    dense_layer,
+    mesh_of,
+    mlp_layer,
+    wrapped,
+)
 
 import te_cgemm as te
-from te_cgemm.checking.evidence import backend_problems, collectives_by_scope
-from te_cgemm.selection.picks import everywhere
+from te_cgemm._src.selection.picks import everywhere
+from te_cgemm._src.tools.check.evidence import backend_problems
 
 each_op = pytest.mark.parametrize("op_set", OP_SETS.values(), ids=OP_SETS)
 each_mesh_type = pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
@@ -34,6 +48,14 @@ class Backend:
         compiled = layer.verify(self.adopt(mesh_of(dp, tpsp, **options)), self.name)
         assert f"te_cgemm.{self.name}." in compiled.as_text()
         return compiled
+
+
+def second_of_two(function):
+    return lambda named: jax.vmap(function)(jax.tree.map(lambda a: jnp.stack([2 * a, a]), named))[1]
+
+
+def mean_of_two_trips(function):
+    return lambda named: jax.lax.scan(lambda c, _: (c, function(c)), named, length=2)[1].mean(0)
 
 
 @pytest.fixture(params=[*OP_SETS, "mlp"])
@@ -120,9 +142,6 @@ def test_checkpoint(backend, layer, explicit):
 
 @each_mesh_type
 def test_vmap(backend, layer, explicit):
-    def second_of_two(function):
-        return lambda named: jax.vmap(function)(jax.tree.map(lambda a: jnp.stack([2 * a, a]), named))[1]
-
     backend.verify(wrapped(layer, second_of_two), 2, 2, explicit=explicit)
 
 
@@ -135,9 +154,6 @@ def test_vmap_over_the_batch(backend, layer):
 
 @each_mesh_type
 def test_scan(backend, layer, explicit):
-    def mean_of_two_trips(function):
-        return lambda named: jax.lax.scan(lambda c, _: (c, function(c)), named, length=2)[1].mean(0)
-
     backend.verify(wrapped(layer, mean_of_two_trips), 2, 2, explicit=explicit)
 
 
@@ -154,7 +170,7 @@ def test_inside_a_shard_map(backend, layer, manual, check_vma):
     out_spec = kept([DP, None, TP] if gathers else [DP, TP, None])
     options = {"in_specs": (specs,), "out_specs": out_spec, "axis_names": manual, "check_vma": check_vma}
     compiled = backend.verify(wrapped(layer, lambda f: jax.shard_map(f, **options)), 2, 4)
-    assert {kind for scope, kind in collectives_by_scope(compiled.as_text()) if not scope} <= {"all-reduce"}
+    assert collectives_in(compiled, lambda op_name: "te_cgemm." not in op_name).keys() <= {"all-reduce"}
 
 
 def test_hessian_vector_product(backend):

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from te_cgemm.backends.links import Links
-from te_cgemm.backends.ring import Ring
-from te_cgemm.ops import layernorm_mlp, linear, rule
+from te_cgemm._src.backends.links import Links
+from te_cgemm._src.backends.ring.backend import Ring
+from te_cgemm._src.linear import collective, rule
+from te_cgemm._src.ops import layernorm_mlp
 
 DP, TP = "data", "tensor_sequence"
 
@@ -43,8 +44,8 @@ def mean_for_sum(patch):
 
 
 def bias_added_tp_times(patch):
-    add_bias = linear.add_bias
-    patch.setattr(linear, "add_bias", lambda y, bias: add_bias(y, bias * jax.lax.axis_size(TP)))
+    add_bias = collective.add_bias
+    patch.setattr(collective, "add_bias", lambda y, bias: add_bias(y, bias * jax.lax.axis_size(TP)))
 
 
 def gamma_not_summed_over_tpsp(patch):
@@ -73,7 +74,7 @@ def one_nan(patch):
 
 
 if __name__ == "__main__":
-    from te_cgemm.cli import main
+    from te_cgemm._src.tools.commands import main
 
     globals()[sys.argv.pop(1)](pytest.MonkeyPatch())
     main()

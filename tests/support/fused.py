@@ -12,11 +12,11 @@ import numpy as np
 from jax.experimental import pallas as pl
 from layers import normal
 
-from te_cgemm.backends.fused import interpreter, kernel
-from te_cgemm.backends.fused.hopper import Hopper
-from te_cgemm.backends.fused.peers import Virtual
-from te_cgemm.backends.fused.product import Operands, Product
-from te_cgemm.backends.fused.tiling import Tiles
+from te_cgemm._src.backends.fused import interpreter, kernel
+from te_cgemm._src.backends.fused.hopper import Hopper
+from te_cgemm._src.backends.fused.peers import Virtual
+from te_cgemm._src.backends.fused.product import Operands, Product
+from te_cgemm._src.backends.fused.tiling import Tiles
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 SMALL = Tiles(tokens=32, stages=2, blocks=1)

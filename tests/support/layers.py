@@ -1,6 +1,5 @@
 """Layers with random operands, and what the oracle says of them."""
 
-import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,7 +11,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import te_cgemm as te
-from te_cgemm.checking import oracle
+from te_cgemm._src.tools import hlo
+from te_cgemm._src.tools.check import oracle
 
 AG = te.CollectiveOpSet.create(te.CollectiveOp.ALL_GATHER)
 RS = te.CollectiveOpSet.create(te.CollectiveOp.REDUCE_SCATTER)
@@ -51,9 +51,9 @@ def assert_close(actual, expected, limit, name="value"):
         assert error <= limit * np.abs(expected).max(), f"{name} on {shard.device}: {error / np.abs(expected).max()}"
 
 
-def collectives_in(compiled):
-    kinds = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
-    return Counter(re.findall(rf" ({kinds})(?:-start)?\(", compiled.as_text()))
+def collectives_in(compiled, where=lambda op_name: True):
+    instructions = hlo.parse(compiled.as_text().splitlines()).instructions()
+    return Counter(each.collective for each in instructions if each.collective and where(each.op_name))
 
 
 def ring_permutes(tpsp, rings, regathers):

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import te_cgemm as te
-from te_cgemm.launch.placement import discover
+from te_cgemm._src.launch.placement import discover
 
 parser = argparse.ArgumentParser()
 parser.add_argument("fault", nargs="?", default="none")

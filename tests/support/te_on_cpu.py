@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.interpreters import mlir
 from transformer_engine.jax.sharding import global_mesh_resource
 
-from te_cgemm.backends.te import job
+from te_cgemm._src.backends.te import job
 
 gemm = importlib.import_module("transformer_engine.jax.cpp_extensions.gemm")
 communicators = []  # The arguments of each bootstrap, and the folder of its NCCL id.
@@ -82,7 +82,7 @@ def _kernel(lhs, lhs_scales, rhs, rhs_scales, bias, alpha, beta, *, contracting_
 mlir.register_lowering(gemm.GemmPrimitive.inner_primitive, mlir.lower_fun(_kernel), platform="cpu")
 
 if __name__ == "__main__":
-    from te_cgemm import cli
+    from te_cgemm._src.tools import commands as cli
 
     answer_as_a_gpu(setattr, 90)
     cli.main()

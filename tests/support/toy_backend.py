@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import jax
 
-from te_cgemm import backends
-from te_cgemm.backends.xla import Xla
+from te_cgemm._src import backends
+from te_cgemm._src.backends.xla import Xla
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Toy(Xla):
         if dict(tuning).keys() != {"detours"}:
             raise ValueError("it takes only detours")
 
-    def gemm_scatter(self, x, kernel):
+    def gemm_scatter(self, x, weights):
         x = jax.lax.fori_loop(0, dict(self.tuning).get("detours", 0), lambda _, x: x[:, ::-1], x[0])
-        return super().gemm_scatter((x,), kernel)
+        return super().gemm_scatter((x,), weights)
 
 
 if __name__ == "__main__":
     backends.LISTED["toy"] = "__main__:Toy"
-    from te_cgemm.cli import main
+    from te_cgemm._src.tools.commands import main
 
     main()

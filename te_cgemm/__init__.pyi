@@ -1,0 +1,36 @@
+from . import errors as errors
+from . import flax as flax
+from . import nnx as nnx
+from . import recipe as recipe
+from . import sharding as sharding
+from ._src.backends.te.job import collective_gemm_bootstrap as collective_gemm_bootstrap
+from ._src.config.contexts import MeshResource as MeshResource
+from ._src.config.contexts import global_shard_guard as global_shard_guard
+from ._src.data.batches import shard_batches as shard_batches
+from ._src.data.shards import from_local_shards as from_local_shards
+from ._src.data.shards import local_shards as local_shards
+from ._src.fp8.autocast import autocast as autocast
+from ._src.fp8.autocast import fp8_autocast as fp8_autocast
+from ._src.fp8.sets import NVTE_FP8_COLLECTION_NAME as NVTE_FP8_COLLECTION_NAME
+from ._src.fp8.sets import QuantizerFactory as QuantizerFactory
+from ._src.fp8.sets import noop_quantizer_set as noop_quantizer_set
+from ._src.fp8.sets import update_collections as update_collections
+from ._src.launch.join import initialize as initialize
+from ._src.linear.sharing import share_gather as share_gather
+from ._src.ops.dense import dense as dense
+from ._src.ops.dense import gemm as gemm
+from ._src.ops.hook import collective_dot_general as collective_dot_general
+from ._src.ops.layernorm_dense import layernorm_dense as layernorm_dense
+from ._src.ops.layernorm_mlp import layernorm_mlp as layernorm_mlp
+from ._src.partition.collectives import CollectiveOp as CollectiveOp
+from ._src.partition.collectives import CollectiveOpSet as CollectiveOpSet
+from ._src.partition.collectives import noop_collective_op_set as noop_collective_op_set
+from ._src.partition.mesh import make_mesh as make_mesh
+from ._src.selection.choice import use_backend as use_backend
+from ._src.selection.cost import Hardware as Hardware
+from ._src.tools.check.gradients import check_gradients as check_gradients
+from ._src.tools.explain.function import explain as explain
+from ._src.tools.explain.target import compiler_options as compiler_options
+from ._src.tools.explain.target import h100_devices as h100_devices
+
+__version__: str

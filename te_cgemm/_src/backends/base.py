@@ -1,0 +1,145 @@
+"""The contract of a backend: what it computes on each device, and all that the rest of the library asks about it.
+
+With t devices in the group, and the token dims flattened around the sequence:
+
+| Value  | Shape on one device         |
+|--------|-----------------------------|
+| narrow | [outer, rows, hidden]       |
+| wide   | [outer, t * rows, features] |
+| weights | [contracted, produced]     |
+
+A wide value is a tuple. One entry holds all tokens in order. Between the two GEMMs of an MLP the order does not
+matter, so the ring leaves it as its t chunks.
+"""
+
+import abc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from te_cgemm._src.backends.gemms import Gemms
+from te_cgemm._src.backends.links import Links
+from te_cgemm._src.backends.work import Sizes, Step
+from te_cgemm._src.compat.private import exists
+from te_cgemm._src.fp8.sets import QuantizerSet
+from te_cgemm._src.partition.mesh import AnyMesh
+from te_cgemm._src.partition.plan import Plan
+
+Wide = tuple[jax.Array, ...]
+Tuning = tuple[tuple[str, int], ...]  # A backend's own settings, by name. Empty for its defaults.
+Footprint = Mapping[str, int]  # The fewest of each collective below, or of the instructions that name a kernel.
+GATHERS, SCATTERS, PERMUTES = "all-gathers", "reduce-scatters", "permutes"
+PASSES: tuple[str, ...] = ("forward", "backward")
+LEFT_OUT, LOOPED_BACK = "left out", "looped back"
+
+
+@dataclass(frozen=True)
+class Call:
+    """A layer's call, as a backend is asked about it."""
+
+    plan: Plan
+    quantizers: Sequence[QuantizerSet]  # One set for each product.
+    by_name: bool  # Otherwise `auto` asks.
+
+
+@dataclass(frozen=True)
+class Backend(abc.ABC):
+    """A layer's forward product for each collective, and the two gradients of each."""
+
+    name: ClassVar[str]
+    needs_order: ClassVar[bool] = False  # It cannot take a wide value in chunks.
+    keeps_gather: ClassVar[bool] = False  # XLA may reuse its forward gather in the backward pass.
+    # Beyond a saved winner, `auto` takes a backend that is preferred if it can run, and else the best that is modelled.
+    is_preferred: ClassVar[bool] = False
+    modelled_passes: ClassVar[tuple[str, ...]] = ()
+    # What becomes of its transfers on `ImaginedLinks`, if it can run on them.
+    alone: ClassVar[str] = ""
+    checks_on_one_gpu: ClassVar[bool] = False  # With one GPU, `check` lets its ranks share it in place of using CPUs.
+    private_names: ClassVar[tuple[str, ...]] = ()  # Those of JAX that it needs. Without one, it alone is refused.
+
+    plan: Plan
+    gemms: Gemms
+    links: Links
+    tuning: Tuning = ()
+
+    @classmethod
+    def state(cls) -> tuple[bool, str]:
+        """For `doctor`, without starting a device: whether this machine can run it, and what to know or do."""
+        return True, "runs on any JAX platform"
+
+    @classmethod
+    def is_present(cls) -> bool:
+        """Whether a user here would expect it, so that `bench` tries it and a choice says why it was passed over."""
+        return True
+
+    @classmethod  # noqa: B027
+    def join_job(cls) -> None:
+        """Called on all ranks once they have met, which is the last time that they are sure to be together."""
+
+    @classmethod
+    def refusals(cls, call: Call) -> list[str]:
+        """Each reason, with its remedy, not to run this call. All ranks must get the same answer, and asking
+        must change no state."""
+        return []
+
+    @classmethod
+    def problems(cls, call: Call | None) -> list[str]:
+        """What this JAX lacks for it, or else its refusals of `call`."""
+        remedy = "install a JAX that te_cgemm's README lists, or upgrade te_cgemm"
+        lacking = [f"JAX {jax.__version__} has no {name}; {remedy}" for name in cls.private_names if not exists(name)]
+        return lacking if lacking or call is None else cls.refusals(call)
+
+    @classmethod
+    def peers_on(cls, mesh: AnyMesh) -> tuple[str, str] | None:
+        """If it can stand in for its peers: which kind it has on this mesh, and what a result then does not show."""
+        return None
+
+    @classmethod
+    def tunings(cls, mesh: AnyMesh) -> Sequence[Tuning]:
+        """What `bench` tries for each pass, the default first."""
+        return [()]
+
+    @classmethod
+    def require_tuning(cls, tuning: Tuning) -> None:
+        """Raise a ValueError for settings from a file that it could not run."""
+        if tuning:
+            raise ValueError(f"the backend {cls.name} has no settings")
+
+    @classmethod
+    def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
+        """What one of its `modelled_passes` does, for the cost model."""
+        raise NotImplementedError
+
+    @classmethod
+    @abc.abstractmethod
+    def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
+        """What a compiled pass holds, in a group of `size`. It holds no collective that is not named."""
+
+    @abc.abstractmethod
+    def gather_gemm(self, x: jax.Array, weights: jax.Array, in_order: bool) -> Wide: ...
+
+    @abc.abstractmethod
+    def gemm_scatter(self, x: Wide, weights: jax.Array) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def gather_gemm_grads(self, x: jax.Array, weights: jax.Array, dy: Wide) -> tuple[jax.Array, jax.Array]: ...
+
+    @abc.abstractmethod
+    def gemm_scatter_grads(self, x: Wide, weights: jax.Array, dy: jax.Array) -> tuple[Wide, jax.Array]: ...
+
+    def pinned(self, grads: Any) -> Any:
+        """A reduce-scatter's gradients. Unfenced, XLA puts the weights' off until a later transfer needs cover, and the
+        gathered dy stays in memory."""
+        return grads if self.plan.defers_weights_grad else jax.lax.optimization_barrier(grads)
+
+    @property
+    def partial_dtype(self) -> Any:
+        """The dtype in which partial sums cross the link."""
+        return self.sum_dtype if self.plan.reduce_in_float32 else self.plan.dtype
+
+    @property
+    def sum_dtype(self) -> Any:
+        return jnp.promote_types(self.plan.dtype, jnp.float32)

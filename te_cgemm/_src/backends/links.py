@@ -1,0 +1,52 @@
+"""The transfers that backends make within a TPSP group."""
+
+from dataclasses import dataclass
+
+import jax
+
+from te_cgemm._src.compat.variance import reduce_scatter
+from te_cgemm._src.partition.plan import Group
+
+
+@dataclass(frozen=True)
+class Links:
+    group: Group
+
+    def rank(self) -> jax.Array:
+        return jax.lax.axis_index(self.group.axes)
+
+    def send(self, chunk: jax.Array, distance: int) -> jax.Array:
+        """To the rank `distance` places on, while receiving from the one as many places back."""
+        # JAX versions disagree on how ppermute numbers several axes, unless they are in the mesh's order.
+        index, size = self.group.mesh_order_index, self.group.size
+        pairs = [(index[rank], index[(rank + distance) % size]) for rank in range(size)]
+        return jax.lax.ppermute(chunk, self.group.axes_in_mesh_order, pairs)
+
+    def gather(self, chunk: jax.Array, dim: int) -> jax.Array:
+        return jax.lax.all_gather(chunk, self.group.axes, axis=dim, tiled=True)
+
+    def scatter(self, partial: jax.Array, dim: int) -> jax.Array:
+        return reduce_scatter(partial, self.group.axes, dim)
+
+
+@dataclass(frozen=True)
+class ImaginedLinks(Links):
+    """Those of a rank that runs alone. Every transfer is over at once, and brings an array that already exists."""
+
+    own_rank: jax.Array
+    gathered: jax.Array
+    bandwidth: float  # For a backend that makes its own transfers to hold them to.
+
+    def rank(self) -> jax.Array:
+        return self.own_rank
+
+    def send(self, chunk: jax.Array, distance: int) -> jax.Array:
+        return chunk
+
+    def gather(self, chunk: jax.Array, dim: int) -> jax.Array:
+        return self.gathered.reshape(
+            [length * self.group.size if d == dim else length for d, length in enumerate(chunk.shape)]
+        )
+
+    def scatter(self, partial: jax.Array, dim: int) -> jax.Array:
+        return partial

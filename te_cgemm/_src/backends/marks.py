@@ -1,0 +1,44 @@
+"""What the layers tell `explain` and `check`, in the name that XLA keeps for each instruction."""
+
+import re
+from typing import Any, NamedTuple
+
+import jax
+
+_NAME = re.compile(r"te_cgemm_work_(\d+)_(\d+)_(\d+)_(\d+)((?:_\d+)*)")
+_SCOPE = re.compile(r"te_cgemm\.([\w-]+)\.(\w+)\.(forward|backward)")
+
+
+class Scope(NamedTuple):
+    """One pass of one product."""
+
+    backend: str
+    op: str
+    direction: str
+
+    def __str__(self) -> str:
+        return ".".join(("te_cgemm", *self))
+
+    @staticmethod
+    def read(op_name: str) -> "Scope | None":
+        return Scope(*found.groups()) if (found := _SCOPE.search(op_name)) else None
+
+
+class Mark(NamedTuple):
+    """A GEMM that makes its own transfer."""
+
+    flops: int  # With what whole tiles and whole waves of them waste.
+    lone_flops: int  # Those before the first byte can leave, or after the last has come.
+    operand_bits: int
+    sent_bytes: int
+    axes: tuple[int, ...]  # Their places among the mesh's.
+
+    def scope(self) -> Any:
+        return jax.named_scope("_".join(map(str, ("te_cgemm_work", *self[:-1], *self.axes))))
+
+    @staticmethod
+    def read(op_name: str) -> "Mark | None":
+        if not (found := _NAME.search(op_name)):
+            return None
+        flops, lone_flops, bits, sent = map(int, found.groups()[:4])
+        return Mark(flops, lone_flops, bits, sent, tuple(map(int, found[5].split("_")[1:])))

@@ -1,0 +1,1 @@
+"""Collectives as point-to-point transfers between plain GEMMs."""

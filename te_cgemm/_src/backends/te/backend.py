@@ -1,0 +1,67 @@
+"""The output and the input gradient on TE's kernels. As in TE, the weights' gradient gathers its operand plainly."""
+
+from dataclasses import dataclass
+
+import jax
+from jax.lax import optimization_barrier as fence
+
+from te_cgemm._src.backends.base import GATHERS, SCATTERS, Backend, Call, Footprint, Wide
+from te_cgemm._src.backends.te import job, limits, machine
+from te_cgemm._src.compat.private import CONCRETE_MESH, LOWERED_FOR_DEVICES
+from te_cgemm._src.config.environment import Variable
+from te_cgemm._src.partition.mesh import AnyMesh
+
+
+@dataclass(frozen=True)
+class TransformerEngine(Backend):
+    name = "te"
+    needs_order = True
+    private_names = (CONCRETE_MESH, LOWERED_FOR_DEVICES)
+    is_preferred = True
+
+    @classmethod
+    def state(cls) -> tuple[bool, str]:
+        problems = machine.hardware_problems() + machine.software_problems()
+        return not problems, "; ".join(problems) or "for bfloat16 and FP8 calls, with one GPU for each process"
+
+    @classmethod
+    def is_present(cls) -> bool:
+        return machine.is_installed()
+
+    @classmethod
+    def join_job(cls) -> None:
+        job.survey()
+
+    @classmethod
+    def refusals(cls, call: Call) -> list[str]:
+        return limits.refusals(call.plan, call.quantizers, call.by_name)
+
+    @classmethod
+    def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
+        return {"te_gemm": 1, GATHERS: 0, SCATTERS: 0}
+
+    def gather_gemm(self, x: jax.Array, weights: jax.Array, in_order: bool) -> Wide:
+        return (self._product("x", x, weights, gathers=True),)
+
+    def gemm_scatter(self, x: Wide, weights: jax.Array) -> jax.Array:
+        return self._product("x", x[0], weights, gathers=False)
+
+    def gather_gemm_grads(self, x: jax.Array, weights: jax.Array, dy: Wide) -> tuple[jax.Array, jax.Array]:
+        x, dy = fence((x, dy))  # Otherwise XLA may gather x in the forward pass, and keep it.
+        d_weights = self.gemms.weights_grad(self.links.gather(x, 1), dy[0], self.partial_dtype)
+        return self._product("dgrad", dy[0], weights, gathers=False), d_weights
+
+    def gemm_scatter_grads(self, x: Wide, weights: jax.Array, dy: jax.Array) -> tuple[Wide, jax.Array]:
+        d_weights = self.gemms.weights_grad(x[0], self.links.gather(dy, 1), self.partial_dtype)
+        return (self._product("dgrad", dy, weights, gathers=True),), d_weights
+
+    def _product(self, role: str, activation: jax.Array, weights: jax.Array, gathers: bool) -> jax.Array:
+        from te_cgemm._src.backends.te.kernel import Product, collective_gemm
+
+        weights_dim, operands, scales = self.gemms.factors(role, activation, weights)
+        if gathers and scales and scales[0].ndim > 1:  # Userbuffers does not carry block scales.
+            scales[0] = self.links.gather(scales[0].view("uint8"), 1).view(scales[0].dtype)
+        group = self.plan.group
+        job.claim(group.size, self.plan.mesh.size)
+        product = Product(gathers, group.axes[0], group.size, weights_dim, Variable.PRECISE_FP8_SUMS.is_on())
+        return collective_gemm(product, *operands, *scales)

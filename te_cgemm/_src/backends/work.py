@@ -1,0 +1,72 @@
+"""The terms in which a backend describes a pass, and `explain` a compiled program, for the one cost model to price."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from te_cgemm._src.partition.plan import Plan, WeightsPlan
+
+ATTENTION, OWN_GEMM = "attention", "own GEMM"  # Kernels that fall short of a library GEMM's rate.
+
+
+class Work(NamedTuple):
+    """One kernel. Traffic is in bytes."""
+
+    traffic: float
+    flops: int = 0
+    operand_bits: int = 16
+    accumulator_traffic: int = 0
+    kind: str = ""
+    unpriced: str = ""  # What it is, if its traffic does not set its time.
+
+
+class Step(NamedTuple):
+    """Kernels that run one after another, beside a transfer of `sent` bytes if there is one."""
+
+    kernels: Sequence[Work]
+    sent: int | None = None
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """One product on one device. A chunk is [rows, hidden] when narrow and [rows, features] when wide.
+
+    They come from shapes alone, so that all ranks choose alike.
+    """
+
+    gathers: bool
+    ranks: int
+    rows: int
+    hidden: int
+    features: int
+    itemsize: int
+    has_outer_dim: bool
+    in_order: bool
+
+    @staticmethod
+    def of(plan: Plan, weights: Sequence[WeightsPlan], in_order: bool) -> "Sizes":
+        shard = plan.narrow_shard
+        has_outer_dim = math.prod(shard[: plan.tokens.sequence_dim]) > 1 and len(plan.products) == 1  # An MLP has none.
+        sizes = (plan.group.size, math.prod(shard), *plan.local_widths(weights), plan.dtype.itemsize)
+        return Sizes(weights[0].op.is_all_gather, *sizes, has_outer_dim, in_order)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.rows * self.hidden * self.itemsize
+
+    @property
+    def collective_bytes(self) -> int:
+        return (self.ranks - 1) * self.chunk_bytes
+
+    def gemm(self, chunks: int) -> Work:
+        rows = chunks * self.rows
+        entries = rows * (self.hidden + self.features) + self.hidden * self.features
+        return Work(entries * self.itemsize, 2 * rows * self.hidden * self.features)
+
+    def copy(self, width: int) -> Work:
+        return Work(2 * self.rows * width * self.itemsize)
+
+    def ring(self, kernels: Sequence[Work]) -> list[Step]:
+        """`kernels` for each chunk, beside the transfer of the next."""
+        return [Step(kernels, self.chunk_bytes)] * (self.ranks - 1) + [Step(kernels)]

@@ -1,0 +1,78 @@
+"""One plain collective and one GEMM for each product. XLA is free to reuse the forward gather in the backward pass."""
+
+from dataclasses import dataclass
+
+import jax
+from jax.lax import optimization_barrier as fence
+
+from te_cgemm._src.backends.base import GATHERS, PASSES, SCATTERS, Backend, Footprint, Wide
+from te_cgemm._src.backends.work import Sizes, Step
+from te_cgemm._src.partition.mesh import AnyMesh
+
+
+@dataclass(frozen=True)
+class Xla(Backend):
+    name = "xla"
+    needs_order = True
+    keeps_gather = True
+    modelled_passes = PASSES
+
+    @classmethod
+    def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
+        # A plain collective along the sequence needs that dim outermost.
+        transpose = Step([sizes.copy(sizes.ranks * min(sizes.hidden, sizes.features))] * sizes.has_outer_dim)
+        gemm, collective = Step([sizes.gemm(sizes.ranks)]), [Step([], sizes.collective_bytes), transpose]
+        if not (backward and sizes.gathers):
+            return collective + [gemm] * (1 + backward)
+        return [gemm, gemm._replace(sent=sizes.collective_bytes), transpose, *collective * (not reuses_gather)]
+
+    @classmethod
+    def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
+        return {GATHERS: 1, SCATTERS: 1} if gathers and backward else {GATHERS if gathers != backward else SCATTERS: 1}
+
+    def gather_gemm(self, x: jax.Array, weights: jax.Array, in_order: bool) -> Wide:
+        return (self._restored(self.gemms.output(self.links.gather(x, self._dim), weights, self.plan.dtype)),)
+
+    def gemm_scatter(self, x: Wide, weights: jax.Array) -> jax.Array:
+        partial = self.gemms.output(self._arranged(x[0]), weights, self.partial_dtype)
+        return self.links.scatter(partial, self._dim).astype(self.plan.dtype)
+
+    def gather_gemm_grads(self, x: jax.Array, weights: jax.Array, dy: Wide) -> tuple[jax.Array, jax.Array]:
+        return grads_beside_collectives(self, x, weights, self._arranged(dy[0]), self._dim)
+
+    def gemm_scatter_grads(self, x: Wide, weights: jax.Array, dy: jax.Array) -> tuple[Wide, jax.Array]:
+        dy = self.links.gather(dy, self._dim)
+        dx = self._restored(self.gemms.input_grad(dy, weights, self.plan.dtype))
+        return (dx,), self.gemms.weights_grad(self._arranged(x[0]), dy, self.partial_dtype)
+
+    @property
+    def _dim(self) -> int:
+        """A collective along dim 1 transposes the narrow activation. Along dim 0 we transpose the wide one instead."""
+        first = self.plan.weights[0].op
+        hidden, features = self.plan.local_widths([weight for weight in self.plan.weights if weight.op == first])
+        return int(hidden <= features)
+
+    def _arranged(self, wide: jax.Array) -> jax.Array:
+        return wide if self._dim else by_rank(wide, self.plan.group.size)
+
+    def _restored(self, wide: jax.Array) -> jax.Array:
+        if self._dim:
+            return wide
+        size, (_, rows, features) = self.plan.group.size, wide.shape
+        return wide.reshape(size, -1, rows, features).swapaxes(0, 1).reshape(-1, size * rows, features)
+
+
+def by_rank(wide: jax.Array, size: int) -> jax.Array:
+    """[t * outer, rows, features], the order of a collective along dim 0."""
+    outer, _, features = wide.shape
+    return wide.reshape(outer, size, -1, features).swapaxes(0, 1).reshape(size * outer, -1, features)
+
+
+def grads_beside_collectives(
+    backend: Backend, x: jax.Array, weights: jax.Array, dy: jax.Array, dim: int
+) -> tuple[jax.Array, jax.Array]:
+    """An all-gather GEMM's gradients. Neither GEMM needs the collective that the fences put beside it."""
+    gemms, links = backend.gemms, backend.links
+    gathered, partial, dy = fence((links.gather(x, dim), gemms.input_grad(dy, weights, backend.partial_dtype), dy))
+    dx, d_weights = fence((links.scatter(partial, dim), gemms.weights_grad(gathered, dy, backend.partial_dtype)))
+    return dx.astype(backend.plan.dtype), d_weights

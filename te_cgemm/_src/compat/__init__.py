@@ -1,0 +1,1 @@
+"""Every use of JAX that is private or differs between versions."""

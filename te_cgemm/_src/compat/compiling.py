@@ -1,0 +1,48 @@
+"""What we ask of the compiler beyond JAX's public interface."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from te_cgemm._src.compat.private import LOWERED_FOR_DEVICES, private
+
+
+def lower_again_for_other_devices(primitive: Any) -> None:
+    """Otherwise JAX reuses a lowering for any devices of the same number."""
+    private(LOWERED_FOR_DEVICES).add(primitive)
+
+
+def lowering_target(context: Any) -> tuple[Any, bool]:
+    """The mesh that a rule inside `shard_map` is lowered for, and whether its devices are real and not stand-ins."""
+    module = context.module_context
+    return module.axis_context.mesh, module.backend is jax.devices()[0].client
+
+
+@contextlib.contextmanager
+def cudnn_attention_without_cudnn() -> Iterator[dict[str, Any]]:
+    """Let cuDNN's attention compile with no GPU, given the options yielded. Such a program must never run.
+
+    JAX asks for cuDNN's version when it traces, and XLA hands cuDNN each call whose name it knows. Under another name
+    the call keeps its operands, results and settings, and lacks only its workspace.
+    """
+    from unittest import mock
+
+    attention = private("cudnn.fused_attention_stablehlo")
+    renamed = {key: name.replace("__cudnn", "stand_in") for key, name in attention._custom_name_maps.items()}
+    with mock.patch.multiple(attention, check_cudnn_version=lambda: 91000, _custom_name_maps=renamed):
+        yield {"xla_gpu_mock_custom_calls": True}
+
+
+@functools.cache
+def accepts_compiler_option(name: str, value: int | str) -> bool:
+    """Asked of a CPU client of its own, so that it works before `initialize` and under any mesh."""
+    client, options = private("lib:xla_client.make_cpu_client")(), private("lib:_jax.CompileOptions")()
+    options.env_option_overrides = [(name, value)]
+    try:
+        client.compile_and_load("func.func @main() { return }", client.local_devices()[:1], options)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

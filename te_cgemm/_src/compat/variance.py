@@ -1,0 +1,29 @@
+"""Values inside `shard_map`: over which axes they differ between devices, and summing them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+
+def varying_axes(array: Any) -> frozenset[str]:
+    return frozenset(jax.typeof(array).manual_axis_type.varying)
+
+
+def vary_over(array: jax.Array, axes: Iterable[str]) -> jax.Array:
+    """Mark `array` as differing over `axes`. Its gradient is then summed over those it was constant on."""
+    missing = tuple(sorted(set(axes) - varying_axes(array)))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+
+def tracks_variance(mesh: Any) -> bool:
+    """False inside `shard_map(check_vma=False)`."""
+    return not mesh.manual_axes or bool(varying_axes(jax.lax.axis_index(mesh.manual_axes[0])))
+
+
+def reduce_scatter(partial: jax.Array, axes: tuple[str, ...], dim: int) -> jax.Array:
+    """Between CPU processes, JAX before 0.12 now and then returns a wrong `psum_scatter` of large chunks."""
+    if jax.__version_info__ >= (0, 12) or not jax.distributed.is_initialized() or jax.default_backend() != "cpu":
+        return jax.lax.psum_scatter(partial, axes, scatter_dimension=dim, tiled=True)
+    parts = partial.reshape(*partial.shape[:dim], jax.lax.axis_size(axes), -1, *partial.shape[dim + 1 :])
+    return jax.lax.all_to_all(parts, axes, dim, dim).sum(dim)

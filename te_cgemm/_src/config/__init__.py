@@ -1,0 +1,1 @@
+"""What surrounds a call: contexts, environment variables, and the kinds of error."""

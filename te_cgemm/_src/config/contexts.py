@@ -1,0 +1,69 @@
+"""Settings that surround a call. Each takes part in jit's cache key, so that a change retraces."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+
+import jax
+
+from te_cgemm._src.config import environment
+
+Resource = str | tuple[str, ...] | None
+
+mesh_resource = jax.make_user_context(None)
+recipe = jax.make_user_context(None)
+backend = jax.make_user_context(None)  # A name, or a backend and its tuning for each pass of each product.
+decision_log = jax.make_user_context(None)
+# The two sides of `overlap_with`: layers that run beside a scanned block's FSDP transfers, and those that follow them.
+link_is_shared = jax.make_user_context(False)
+defers_weights_grad = jax.make_user_context(False)
+
+environment.follow_compiled_in(jax.make_user_context(None).set_global)
+
+
+@dataclass(frozen=True)
+class MeshResource:
+    """Which mesh axes serve each kind of parallelism. Each argument is an axis name, a tuple of names, or None.
+
+    With no argument at all, the axes that :func:`make_mesh` names are used.
+
+    Args:
+        dp_resource: Data parallelism, which splits the batch.
+        tp_resource: Tensor parallelism without sequence parallelism. Only logical axis names use it.
+        tpsp_resource: The axis that the layers gather and scatter over. It can have no other role.
+        fsdp_resource: Splits the batch, and also the dim of the weights that TPSP leaves whole.
+        cp_resource: Context parallelism, which splits the sequence and is never gathered.
+        pp_resource, ep_resource: Pipeline and expert parallelism. They are accepted, and the layers do not use them.
+
+    Raises:
+        TypeError: An argument is of another type. An axis that the mesh lacks raises when a layer is called.
+    """
+
+    dp_resource: Resource = None
+    tp_resource: Resource = None
+    tpsp_resource: Resource = None
+    fsdp_resource: Resource = None
+    pp_resource: Resource = None
+    cp_resource: Resource = None
+    ep_resource: Resource = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, list | tuple) and all(isinstance(axis, str) for axis in value):
+                object.__setattr__(self, field.name, tuple(value))
+            elif not isinstance(value, str | None):
+                raise TypeError(f"MeshResource({field.name}={value!r}): pass a mesh axis name or a tuple of names.")
+
+
+@contextmanager
+def global_shard_guard(resource: MeshResource | None) -> Iterator[None]:
+    """Name the mesh axes for the layers called inside.
+
+    Args:
+        resource: The names. None keeps those of an enclosing block.
+    """
+    if not isinstance(resource, MeshResource | None):
+        raise TypeError(f"mesh_resource={resource!r}: pass a te_cgemm.MeshResource.")
+    with mesh_resource(resource or mesh_resource.value):
+        yield

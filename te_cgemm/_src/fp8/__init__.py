@@ -1,0 +1,1 @@
+"""FP8 recipes, scaling and state."""

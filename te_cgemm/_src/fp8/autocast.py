@@ -1,0 +1,39 @@
+"""The block that turns FP8 on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from te_cgemm._src.config import contexts
+from te_cgemm._src.config.contexts import MeshResource
+from te_cgemm._src.fp8.recipes import DelayedScaling, as_recipe
+
+
+@contextmanager
+def autocast(enabled: bool = False, recipe: Any = None, mesh_resource: MeshResource | None = None) -> Iterator[None]:
+    """Choose the FP8 recipe and the mesh axes of the layers that are called inside.
+
+    Args:
+        enabled: Whether Flax layers, and quantizer sets that are made inside, use FP8.
+        recipe: One from :mod:`te_cgemm.recipe`, or Transformer Engine's of the same name. None is delayed scaling.
+        mesh_resource: As for :func:`global_shard_guard`.
+
+    Raises:
+        NotImplementedError: The recipe, or one of its options, is not supported.
+    """
+    chosen = as_recipe(DelayedScaling() if recipe is None else recipe) if enabled else None
+    with contexts.recipe(chosen), contexts.global_shard_guard(mesh_resource):
+        yield
+
+
+@contextmanager
+def fp8_autocast(
+    enabled: bool = False, fp8_recipe: Any = None, mesh_resource: MeshResource | None = None
+) -> Iterator[None]:
+    """Transformer Engine's older name for :func:`autocast`.
+
+    Args:
+        enabled, fp8_recipe, mesh_resource: The three arguments of :func:`autocast`.
+    """
+    with autocast(enabled, fp8_recipe, mesh_resource):
+        yield

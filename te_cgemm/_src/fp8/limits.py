@@ -1,0 +1,40 @@
+"""What FP8 cannot run, refused before any work."""
+
+from collections.abc import Sequence
+
+from te_cgemm._src.compat.meshes import compute_capability
+from te_cgemm._src.compat.variance import tracks_variance
+from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.fp8.quantizer import BLOCK
+from te_cgemm._src.fp8.sets import QuantizerSet
+from te_cgemm._src.partition.mesh import AnyMesh
+from te_cgemm._src.partition.plan import Plan
+
+_FIRST_WITH_FP8, _FIRST_WITH_BLOCK_SCALES = 8.9, 10.0
+
+
+def require_device(quantizers: QuantizerSet, mesh: AnyMesh | None) -> None:
+    if quantizers.x is None:
+        return
+    needed = _FIRST_WITH_BLOCK_SCALES if quantizers.x.by_block else _FIRST_WITH_FP8
+    if (found := compute_capability(mesh)) is not None and found < needed:
+        remedy = "Use Float8CurrentScaling or DelayedScaling" if found >= _FIRST_WITH_FP8 else "Turn FP8 off"
+        raise NotImplementedError(
+            f"{type(quantizers.x.recipe).__name__} needs compute capability {needed}; this GPU has {found}. {remedy}."
+        )
+    if mesh is not None and not tracks_variance(mesh):
+        raise NotImplementedError("FP8 scales cannot agree inside shard_map(check_vma=False). Pass check_vma=True.")
+
+
+def require_blocks(quantizers: QuantizerSet, lengths: Sequence[int], where: str) -> None:
+    if quantizers.x is not None and quantizers.x.by_block and any(length % BLOCK for length in lengths):
+        raise UsageError(
+            f"MXFP8BlockScaling needs the sequence, the contracted dim and the features in multiples of {BLOCK}, "
+            f"but {where} they are {tuple(lengths)}. Pad them, or use Float8CurrentScaling."
+        )
+
+
+def require_blocks_in_shards(plan: Plan, sets: Sequence[QuantizerSet]) -> None:
+    for weight, quantizers in zip(plan.weights, sets, strict=True):
+        shape = plan.local_shape(weight)
+        require_blocks(quantizers, (plan.narrow_shard[-1], shape[weight.contracting - 1], shape[-1]), "on one device")

@@ -1,0 +1,79 @@
+"""FP8 recipes, with Transformer Engine's names and defaults."""
+
+import dataclasses
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+
+class Format(enum.Enum):
+    """`HYBRID` is E4M3 in the forward pass and E5M2 for gradients."""
+
+    E4M3 = "E4M3"
+    HYBRID = "HYBRID"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Float8CurrentScaling:
+    """One scale for each tensor, from its largest magnitude. `fp8_format` is a :class:`Format`."""
+
+    fp8_format: Format = Format.HYBRID
+
+
+@dataclass(frozen=True)
+class DelayedScaling:
+    """One scale for each tensor, from the largest magnitudes of earlier steps.
+
+    Args:
+        margin: The scale is lowered by this many powers of two.
+        fp8_format: A :class:`Format`.
+        amax_history_len: How many steps are remembered, 1 or more.
+        amax_compute_algo: Whether the scale follows the "max" of those steps or the "most_recent".
+    """
+
+    margin: int = 0
+    fp8_format: Format = Format.HYBRID
+    amax_history_len: int = 1024
+    amax_compute_algo: str = "max"
+
+    def __post_init__(self) -> None:
+        if self.amax_compute_algo not in ("max", "most_recent"):
+            raise ValueError(f'amax_compute_algo={self.amax_compute_algo!r}: pass "max" or "most_recent".')
+        if self.amax_history_len < 1:
+            raise ValueError(f"amax_history_len={self.amax_history_len}: pass 1 or more.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MXFP8BlockScaling:
+    """A power-of-two scale for each 32 entries along the contracted dim. `fp8_format` is a :class:`Format`."""
+
+    fp8_format: Format = Format.E4M3
+
+
+Recipe = Float8CurrentScaling | DelayedScaling | MXFP8BlockScaling
+RECIPES: dict[str, type[Recipe]] = {
+    each.__name__: each for each in (Float8CurrentScaling, DelayedScaling, MXFP8BlockScaling)
+}
+# Fields of Transformer Engine's recipes that change a GEMM's result, with the only value that is supported.
+_FIXED = {
+    "use_power_2_scales": False,
+    "scaling_factor_compute_algo": None,
+    "reduce_amax": True,
+    "backward_override": None,
+    "enable_2d_quantization": False,
+}
+
+
+def as_recipe(recipe: Any) -> Recipe:
+    """One of ours, from one of ours or of Transformer Engine's."""
+    name = type(recipe).__name__
+    if name not in RECIPES:
+        raise NotImplementedError(f"The recipe {name} is not supported. Use te_cgemm.recipe.{', '.join(RECIPES)}.")
+    for field, supported in _FIXED.items():
+        if getattr(recipe, field, supported) != supported:
+            raise NotImplementedError(f"{name}({field}={getattr(recipe, field)!r}) is not supported. Pass {supported}.")
+    if (format_name := getattr(recipe.fp8_format, "name", None)) not in Format.__members__:
+        raise ValueError(f"{name}(fp8_format={recipe.fp8_format!r}): pass Format.E4M3 or Format.HYBRID.")
+    values = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(RECIPES[name])}
+    values["fp8_format"] = Format[str(format_name)]
+    return RECIPES[name](**values)

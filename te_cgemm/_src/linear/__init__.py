@@ -1,0 +1,1 @@
+"""The way down from a layer's arguments: plan, choice, derivative rule, backend."""

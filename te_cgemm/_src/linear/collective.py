@@ -1,0 +1,72 @@
+"""Running a plan: choose its backends, then take each product through the derivative rule on every device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from te_cgemm._src.fp8.limits import require_blocks_in_shards
+from te_cgemm._src.linear.activation import Activation, Function
+from te_cgemm._src.linear.projection import Projection
+from te_cgemm._src.linear.rule import Product, multiply
+from te_cgemm._src.linear.sharded import Biases, Quantizers, add_bias, run_on_shards
+from te_cgemm._src.partition.layout import constrain, impose, without
+from te_cgemm._src.partition.plan import Plan
+from te_cgemm._src.partition.weights import Weights, split_features
+from te_cgemm._src.selection.choice import Strategy, choose
+
+
+@dataclass(frozen=True)
+class Joint:
+    """What lies between the two layers of an MLP."""
+
+    activation: Activation
+    name: str  # Of the activation's input, for remat's policies.
+    dropout: Function | None = None  # It needs the tokens in order, so it runs only on the whole array.
+
+    def on_whole(self, stacked: jax.Array) -> jax.Array:
+        inner = self.activation.of_stacked_dim(checkpoint_name(stacked, self.name))
+        return self.dropout(inner) if self.dropout else inner
+
+
+def run(plan: Plan, x: jax.Array, projections: Sequence[Projection], joint: Joint | None = None) -> list[jax.Array]:
+    """The results of the projections that make up the plan's last product."""
+    mesh, quantizers, last = plan.mesh, [each.quantizers for each in projections], plan.products[-1]
+    require_blocks_in_shards(plan, quantizers)
+    strategies = choose(plan, quantizers[: len(plan.products)])
+    x = constrain(x, projections[0].settings.input_layout, mesh)
+    weights = [each.weights.for_input(x, each.weights_layout, mesh) for each in projections]
+    results = _collective(strategies, joint, x, weights, [each.bias for each in projections], quantizers)
+    # Heads that were split apart are made whole: XLA gives attention a wrong key gradient when it does that by itself.
+    outputs = [
+        impose(y, without(plan.output_layout(each), plan.group.axes), mesh) if each.splits_heads_apart else y
+        for y, each in zip(results, last, strict=True)
+    ]
+    return [constrain(y, each.output_layout, mesh) for y, each in zip(outputs, projections[-len(last) :], strict=True)]
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _collective(strategies: tuple[Strategy, ...], joint: Joint | None, *operands: Any) -> tuple[jax.Array, ...]:
+    plan = strategies[0].forward.plan
+    products = [Product(*each) for each in zip(strategies, plan.products, strict=True)]
+
+    def body(x: jax.Array, weights: tuple[Weights, ...], biases: Biases, quantizers: Quantizers) -> list[jax.Array]:
+        last, count = products[-1], len(products[-1].weights)
+        value: Any = x if last.gathers else (x,)
+        if joint:
+            # The activation treats tokens alike, so they may be gathered in the order that needs no transpose.
+            value = multiply(products[0], x.reshape(1, -1, x.shape[2]), weights[:1], quantizers[0])
+            value = tuple(checkpoint_name(add_bias(each, biases[0]), joint.name) for each in value)
+            # The rule does not save its result. FP8 saves a small copy, and a user's function may hold parameters.
+            if quantizers[1] or any(map(callable, joint.activation.functions)):
+                value = tuple(map(joint.activation, value))
+            else:
+                last = replace(last, activation=joint.activation)
+        y = multiply(last, value, weights[-count:], quantizers[-count])
+        results = map(add_bias, split_features(plan, last.weights, y[0] if last.gathers else y), biases[-count:])
+        return [each.reshape(x.shape[0], -1, each.shape[2]) for each in results]
+
+    return run_on_shards(plan, body, *operands)

@@ -1,0 +1,125 @@
+"""The one derivative rule, for every backend, both collectives and every FP8 recipe.
+
+It saves the input and the weights before any gather, and the input before any activation.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from te_cgemm._src.backends.base import Backend
+from te_cgemm._src.backends.fp8 import Amaxes, gemms_for
+from te_cgemm._src.backends.marks import Scope
+from te_cgemm._src.compat.variance import varying_axes
+from te_cgemm._src.fp8.quantizer import largest_magnitude
+from te_cgemm._src.fp8.sets import QuantizerSet
+from te_cgemm._src.partition.plan import WeightsPlan
+from te_cgemm._src.partition.weights import Weights, to_gradients, to_matrix
+from te_cgemm._src.selection.choice import Strategy
+
+Arrays = tuple[Weights, ...]
+
+
+@dataclass(frozen=True)
+class Product:
+    """One collective and its GEMM. Several weights lie side by side and share the collective."""
+
+    strategy: Strategy
+    weights: tuple[WeightsPlan, ...]
+    activation: Callable[[jax.Array], jax.Array] | None = None  # Applied to the input first. Not with FP8.
+
+    @property
+    def gathers(self) -> bool:
+        return self.weights[0].op.is_all_gather
+
+    def scope(self, backend: Backend, direction: str) -> Any:
+        return jax.named_scope(str(Scope(backend.name, self.weights[0].op.value, direction)))
+
+    def activated(self, x: Any) -> Any:
+        return x if self.activation is None else jax.tree.map(self.activation, x)
+
+    def matrix(self, x: Any, weights: Arrays) -> jax.Array:
+        return to_matrix(self.strategy.backward.plan, self.weights, weights, _varying(x))
+
+
+def multiply(product: Product, x: Any, weights: Arrays, quantizers: QuantizerSet) -> Any:
+    """Narrow to wide for all-gather, and wide to narrow for reduce-scatter."""
+    return _with_rule(product, tuple(each.stored.dtype for each in weights), x, weights, quantizers)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _with_rule(product: Product, stored_dtypes: Any, x: Any, weights: Arrays, quantizers: QuantizerSet) -> Any:
+    return _multiply(product, x, weights, quantizers)[0]
+
+
+def _multiply(product: Product, x: Any, weights: Arrays, quantizers: QuantizerSet) -> tuple[Any, Any]:
+    with product.scope(product.strategy.forward, "forward"):
+        # A scan keeps a copy of what is saved, so float32 weights are saved in the narrower dtype of their GEMMs.
+        weights = jax.tree.map(lambda each: each.astype(product.strategy.backward.plan.dtype), weights)
+        inputs, matrix = product.activated(x), product.matrix(x, weights)
+        amaxes = _measure(quantizers, x=inputs, kernel=matrix)
+        backend = _quantizing(product.strategy.forward, quantizers, amaxes)
+        operands = _encode(backend, "x", inputs, "forward"), _encode(backend, "kernel", matrix, "forward")
+        if product.gathers:
+            y = backend.gather_gemm(*operands, product.strategy.in_order)
+        else:
+            y = backend.gemm_scatter(*operands)  # type: ignore[assignment]
+        stored = tuple(Weights(each.stored) for each in weights)
+        return y, (_encode(backend, "x", x, "backward"), stored, quantizers, amaxes)
+
+
+def _forward(
+    product: Product, stored_dtypes: Any, x: Any, weights: Arrays, quantizers: QuantizerSet
+) -> tuple[Any, Any]:
+    y, saved = _multiply(product, x, weights, quantizers)
+    return jax.tree.map(_as_dot_result, y), saved
+
+
+def _backward(product: Product, stored_dtypes: Any, saved: Any, dy: Any) -> tuple[Any, Arrays, QuantizerSet]:
+    x, weights, quantizers, amaxes = saved
+    plan = product.strategy.backward.plan
+    with product.scope(product.strategy.backward, "backward"):
+        dy = jax.tree.map(lambda each: each.astype(plan.dtype), dy)
+        amaxes = amaxes | _measure(quantizers, dgrad=dy)
+        backend = _quantizing(product.strategy.backward, quantizers, amaxes)
+        grads = backend.gather_gemm_grads if product.gathers else backend.gemm_scatter_grads
+        matrix = _encode(backend, "kernel", product.matrix(x, weights), "backward")
+        inputs, through_activation = jax.vjp(product.activated, x) if product.activation else (x, lambda dx: (dx,))
+        d_inputs, d_matrix = grads(inputs, matrix, _encode(backend, "dgrad", dy, "backward"))
+        (dx,) = through_activation(d_inputs)
+        summed = to_gradients(plan, product.weights, weights, d_matrix.astype(backend.partial_dtype))
+        d_weights = tuple(Weights(each.astype(dtype)) for each, dtype in zip(summed, stored_dtypes, strict=True))
+    next_state = {role: getattr(quantizers, role).after(amax) for role, amax in amaxes.items()}
+    return dx, d_weights, dataclasses.replace(quantizers, **next_state)
+
+
+def _measure(quantizers: QuantizerSet, **operands: Any) -> Amaxes:
+    """Taken over all devices, so that a result does not depend on the mesh."""
+    if quantizers.x is None or quantizers.x.by_block:
+        return {}
+    return {role: largest_magnitude(value, _varying(value)) for role, value in operands.items()}
+
+
+def _quantizing(backend: Backend, quantizers: QuantizerSet, amaxes: Amaxes) -> Backend:
+    return dataclasses.replace(backend, gemms=gemms_for(backend.gemms, quantizers, amaxes))
+
+
+def _encode(backend: Backend, role: str, value: Any, purpose: str) -> Any:
+    return jax.tree.map(lambda each: backend.gemms.encode(role, each, purpose), value)
+
+
+def _varying(x: Any) -> frozenset[str]:
+    return varying_axes(jax.tree.leaves(x)[0])
+
+
+def _as_dot_result(y: jax.Array) -> jax.Array:
+    """Let remat's dot-saving policies save the finished result, not the chunks. XLA removes the product with one."""
+    return jax.lax.dot_general(y, jnp.ones((), y.dtype), (((), ()), ((), ())), jax.lax.Precision.HIGHEST)
+
+
+_with_rule.defvjp(_forward, _backward)

@@ -1,0 +1,84 @@
+"""From global arrays to each device's flattened shards, and back."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from te_cgemm._src.compat.variance import vary_over, varying_axes
+from te_cgemm._src.fp8.sets import QuantizerSet
+from te_cgemm._src.linear.manual import map_remaining_axes
+from te_cgemm._src.partition.layout import Layout, constrain, retype, to_spec, without
+from te_cgemm._src.partition.plan import Plan
+from te_cgemm._src.partition.weights import Weights
+
+Biases = Sequence[jax.Array | None]
+Quantizers = Sequence[QuantizerSet]
+Body = Callable[[jax.Array, tuple[Weights, ...], Biases, Quantizers], Sequence[jax.Array]]
+
+
+def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+    return y if bias is None else (y.astype(bias.dtype) + bias).astype(y.dtype)
+
+
+def run_on_shards(
+    plan: Plan, body: Body, x: jax.Array, weights: Sequence[Weights], biases: Biases, quantizers: Quantizers
+) -> tuple[jax.Array, ...]:
+    """Call `body` on each device. It has one result for each of the weights of the plan's last product."""
+    mesh, sequence_dim, token_ndim = plan.mesh, plan.tokens.sequence_dim, len(plan.tokens.shape)
+
+    def on_device(x: jax.Array, weights: list[Weights], biases: Biases, quantizers: Quantizers) -> list[jax.Array]:
+        varying = set(plan.group.axes).union(*map(varying_axes, jax.tree.leaves((x, weights, biases))))
+        # In float32, so that a bias's gradient is summed in float32 over tokens, pieces and devices.
+        wide_dtype = jnp.promote_types(plan.dtype, jnp.float32)
+        biases = jax.tree.map(lambda bias: vary_over(bias.astype(wide_dtype), varying).reshape(1, 1, -1), biases)
+        features = [plan.local_shape(each)[each.contracting :] for each in plan.products[-1]]
+        before, after = x.shape[:sequence_dim], x.shape[sequence_dim + 1 : token_ndim]
+        flat_shape = (math.prod(before), math.prod(x.shape[sequence_dim:token_ndim]), math.prod(x.shape[token_ndim:]))
+        results = body(vary_over(x, varying).reshape(flat_shape), tuple(weights), biases, quantizers)
+        return [
+            y.reshape(*before, y.shape[1] // math.prod(after), *after, *own)
+            for y, own in zip(results, features, strict=True)
+        ]
+
+    if not plan.mapped_axes:
+        return tuple(on_device(x, list(weights), biases, quantizers))
+
+    def spec(layout: Layout) -> jax.P:
+        return to_spec(without(layout, mesh.manual_axes))
+
+    def typed(array: Any, layout: Layout) -> Any:
+        return array if array is None else retype(array, layout, mesh)
+
+    x_layout = plan.input_layout(plan.weights[0])
+    out_layouts = list(map(plan.output_layout, plan.products[-1]))
+    bias_layouts = list(map(plan.bias_layout, plan.weights))
+    weights_layouts = [Weights.layouts(plan, each) for each in plan.weights]
+    weights_specs = [Weights._make(map(spec, layouts)) for layouts in weights_layouts]
+    in_specs = (spec(x_layout), weights_specs, list(map(spec, bias_layouts)), jax.P())
+    mapped = map_remaining_axes(plan, on_device, in_specs, list(map(spec, out_layouts)))
+    x = retype(_pad(plan, x), x_layout, mesh)
+    weights = [Weights._make(map(typed, each, layouts)) for each, layouts in zip(weights, weights_layouts, strict=True)]
+    results = mapped(x, weights, list(map(typed, biases, bias_layouts)), quantizers)
+    return tuple(_unpad(plan, y, layout) for y, layout in zip(results, out_layouts, strict=True))
+
+
+def _whole_sequence(plan: Plan, layout: Layout) -> Layout:
+    return without(layout, layout[plan.tokens.sequence_dim])
+
+
+def _pad(plan: Plan, x: jax.Array) -> jax.Array:
+    if not plan.padding:
+        return x
+    widths = [(0, plan.padding if dim == plan.tokens.sequence_dim else 0) for dim in range(x.ndim)]
+    return jnp.pad(retype(x, _whole_sequence(plan, plan.input_layout(plan.weights[0])), plan.mesh), widths)
+
+
+def _unpad(plan: Plan, y: jax.Array, layout: Layout) -> jax.Array:
+    if not plan.padding:
+        return y
+    dim = plan.tokens.sequence_dim
+    y = jax.lax.slice_in_dim(retype(y, _whole_sequence(plan, layout), plan.mesh), 0, plan.tokens.shape[dim], axis=dim)
+    return constrain(y, layout, plan.mesh)

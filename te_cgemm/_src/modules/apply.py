@@ -1,0 +1,104 @@
+"""Each layer's computation, from its options and its parameters."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from te_cgemm._src.fp8.sets import QuantizerSet
+from te_cgemm._src.linear.activation import Activation, Function
+from te_cgemm._src.linear.collective import Joint
+from te_cgemm._src.linear.project import project_twice
+from te_cgemm._src.modules.parameters import as_tuple
+from te_cgemm._src.ops.arguments import floating, layout_of
+from te_cgemm._src.ops.dense import dense
+from te_cgemm._src.ops.layernorm_mlp import mlp_projections
+from te_cgemm._src.ops.norm import normalize
+from te_cgemm._src.partition.collectives import CollectiveOp, CollectiveOpSet
+from te_cgemm._src.partition.logical import LogicalAxes, known_names, with_sharding_constraint_by_logical_axes
+from te_cgemm._src.partition.weights import Gathered, Weights, overlap
+
+Params = Mapping[str, jax.Array]
+_MLP_WEIGHTS = ("wi_kernel", "wo_kernel")
+
+
+def apply_dense(
+    layer: Any, params: Params, x: jax.Array, input_axes: LogicalAxes, op: CollectiveOp, quantizers: QuantizerSet
+) -> jax.Array:
+    dims = as_tuple(layer.axis)
+    return dense(
+        x,
+        params["kernel"],
+        params.get("bias"),
+        (dims, tuple(range(len(dims)))),
+        layer.transpose_batch_sequence,
+        known_names(input_axes),
+        known_names(layer.kernel_axes),
+        collective_op_set=CollectiveOpSet.create(op),
+        quantizer_set=quantizers,
+    )
+
+
+def apply_norm_dense(
+    layer: Any, params: Params, x: jax.Array, op: CollectiveOp, quantizers: QuantizerSet
+) -> tuple[jax.Array, jax.Array | None]:
+    normed = _apply_norm(layer, params, x)
+    y = apply_dense(layer, params, normed, layer.dot_input_axes, op, quantizers)
+    return (
+        y if layer.depth_scaling is None else y / layer.depth_scaling,
+        normed if layer.return_layernorm_output else None,
+    )
+
+
+def apply_norm_mlp(
+    layer: Any,
+    params: Params,
+    x: jax.Array,
+    collective: bool,
+    quantizers: Sequence[QuantizerSet],
+    dropout: Function | None,
+    gathered: Gathered,
+) -> tuple[jax.Array, jax.Array | None]:
+    names = [each.lower() if isinstance(each, str) else each for each in layer.activations]
+    if names[0] in ("linear", "clamped_linear"):
+        names.reverse()  # As Transformer Engine does, so that its checkpoints mean the same here.
+    joint = Joint(Activation.parse("activations", names, layer.activation_params), layer.ffn1_ckpt_name, dropout)
+    projections = mlp_projections(
+        (CollectiveOp.ALL_GATHER, CollectiveOp.REDUCE_SCATTER) if collective else (CollectiveOp.NONE,) * 2,
+        layer.transpose_batch_sequence,
+        [layout_of(name, getattr(layer, name), x.ndim) for name in ("dot_1_input_axes", "dot_2_input_axes")],
+        [params[name] for name in _MLP_WEIGHTS],
+        [params.get("wi_bias"), params.get("wo_bias")],
+        [known_names(layer.kernel_axes_1), known_names(layer.kernel_axes_2)],
+        quantizers,
+    )
+    up, down = (
+        replace(each, weights=Weights(params[name], gathered.get(name)))
+        for each, name in zip(projections, _MLP_WEIGHTS, strict=True)
+    )
+    normed = _apply_norm(layer, params, x)
+    y = checkpoint_name(project_twice(normed, up, joint, down), layer.ffn2_ckpt_name)
+    return y, normed if layer.return_layernorm_output else None
+
+
+def overlap_mlp(layer: Any, params: Params, work: Callable[[jax.Array], Any], x: jax.Array, call: Any) -> Any:
+    if not (layer.collective_gemm and params):
+        return work(x), call
+    layouts = {
+        name: layout_of(argument, known_names(getattr(layer, argument)), params[name].ndim)
+        for name, argument in zip(_MLP_WEIGHTS, ("kernel_axes_1", "kernel_axes_2"), strict=True)
+    }
+    return overlap(work, floating("x", x), params, layouts, call)
+
+
+def _apply_norm(layer: Any, params: Params, x: jax.Array) -> jax.Array:
+    if as_tuple(layer.axis) not in ((-1,), (x.ndim - 1,)):
+        raise ValueError(f"{type(layer).__name__}(axis={layer.axis!r}): only the last dim is supported. Pass -1.")
+    if not layer.enable_layernorm:
+        return x
+    x = with_sharding_constraint_by_logical_axes(x, layer.layernorm_input_axes)
+    return normalize(
+        x, params["scale"], params.get("ln_bias"), layer.layernorm_type, layer.zero_centered_gamma, layer.epsilon
+    )

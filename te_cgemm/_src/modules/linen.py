@@ -1,0 +1,225 @@
+"""The Linen layers. Fields keep Transformer Engine's order, and ours come last."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from te_cgemm._src.compat.meshes import ambient_mesh
+from te_cgemm._src.config import contexts
+from te_cgemm._src.fp8.sets import NVTE_FP8_COLLECTION_NAME, QuantizerSet, make_set
+from te_cgemm._src.linear.activation import Function
+from te_cgemm._src.modules import apply, parameters
+from te_cgemm._src.modules.parameters import Initializer, Parameter
+from te_cgemm._src.partition.collectives import CollectiveOp, require_op
+from te_cgemm._src.partition.weights import Gathered
+
+Names = tuple[str | None, ...]
+
+
+def _unboxed(boxed: Mapping[str, Any]) -> dict[str, jax.Array]:
+    # Flax's own constraint fails on Explicit meshes and on axes that do not divide. The ops apply the same one.
+    return {name: box.value if isinstance(box, nn.Partitioned) else nn.unbox(box) for name, box in boxed.items()}
+
+
+class _Layer(nn.Module):
+    def __post_init__(self) -> None:
+        parameters.refuse_lacking_options(self)
+        super().__post_init__()
+
+    @nn.nowrap
+    def _declare(self, wanted: Sequence[Parameter], dtype: Any) -> dict[str, jax.Array]:
+        boxed = {
+            each.name: self.param(
+                each.name, nn.with_logical_partitioning(each.init, each.axes), each.shape, dtype, unbox=False
+            )
+            for each in wanted
+        }
+        return _unboxed(boxed)
+
+    @nn.nowrap
+    def _quantizers(self, postfix: str = "") -> QuantizerSet:
+        def store(name: str, initial: jax.Array) -> jax.Array:
+            return self.variable(NVTE_FP8_COLLECTION_NAME, name, lambda: initial).value
+
+        return make_set(contexts.recipe.value, store, postfix)
+
+    @nn.nowrap
+    def _only_needs_shapes(self) -> bool:
+        return self.is_initializing() and ambient_mesh() is None
+
+    @nn.nowrap
+    def _op(self, op: CollectiveOp) -> CollectiveOp:
+        return CollectiveOp.NONE if self._only_needs_shapes() else require_op("collective_op", op)
+
+
+class DenseGeneral(_Layer):
+    """:func:`te_cgemm.dense`, with its layouts and errors, on the parameters "kernel" and "bias".
+
+    Args:
+        features: The last dims of the result.
+        axis: The dims of the input to contract, which must be its last.
+        use_bias: Whether there is a bias.
+        kernel_init, bias_init: Initializers. The kernel's default is a truncated normal, scaled by its fan-in.
+        kernel_axes, bias_axes, input_axes: A logical axis name, or None, for each dim of that array.
+        dtype: That of the parameters. The result has the input's.
+        transpose_batch_sequence: Whether the input is [sequence, batch, hidden].
+        collective_op: The collective to hide behind the GEMM.
+        enable_low_rank_adaptation, low_rank_adaptation_dim, low_rank_adaptation_alpha, quantization_checkpoint_name:
+            Not supported. Any value but the default raises `NotImplementedError`.
+    """
+
+    features: Iterable[int] | int
+    kernel_init: Initializer | None = None
+    kernel_axes: Names = ()
+    use_bias: bool = True
+    bias_init: Initializer = nn.initializers.zeros
+    bias_axes: Names = ()
+    enable_low_rank_adaptation: bool = False
+    low_rank_adaptation_dim: int = 32
+    low_rank_adaptation_alpha: float | None = None
+    axis: Iterable[int] | int = -1
+    dtype: Any = jnp.float32
+    input_axes: Names = ()
+    transpose_batch_sequence: bool = False
+    quantization_checkpoint_name: str | None = None
+    collective_op: CollectiveOp = CollectiveOp.NONE
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        contracted = tuple(inputs.shape[dim] for dim in parameters.as_tuple(self.axis))
+        params = self._declare(parameters.of_dense(self, contracted), self.dtype)
+        return apply.apply_dense(
+            self, params, inputs, self.input_axes, self._op(self.collective_op), self._quantizers()
+        )
+
+
+class LayerNormDenseGeneral(_Layer):
+    """A norm, with the parameters "scale" and "ln_bias", followed by a :class:`DenseGeneral`, whose options it has.
+
+    Args:
+        enable_layernorm: False leaves the norm out.
+        layernorm_type, epsilon, zero_centered_gamma: As for :func:`te_cgemm.layernorm_dense`.
+        scale_init, scale_axes, ln_bias_init, ln_bias_axes: Initializers and logical axes of the norm's parameters.
+        layernorm_input_axes, dot_input_axes: Logical axis names for the input of the norm and of the GEMM.
+        return_layernorm_output: A call returns a pair. Its second entry is the norm's result if this is set, or None.
+        depth_scaling: The result is divided by it.
+    """
+
+    features: Iterable[int] | int
+    enable_layernorm: bool = True
+    layernorm_type: str = "layernorm"
+    epsilon: float = 1e-6
+    zero_centered_gamma: bool = False
+    scale_init: Initializer | None = None
+    scale_axes: Names = ("embed",)
+    ln_bias_init: Initializer = nn.initializers.zeros
+    ln_bias_axes: Names = ("embed",)
+    kernel_init: Initializer | None = None
+    kernel_axes: Names = ()
+    use_bias: bool = False
+    bias_init: Initializer = nn.initializers.zeros
+    bias_axes: Names = ()
+    return_layernorm_output: bool = False
+    enable_low_rank_adaptation: bool = False
+    low_rank_adaptation_dim: int = 32
+    low_rank_adaptation_alpha: float | None = None
+    axis: Iterable[int] | int = -1
+    dtype: Any = jnp.float32
+    layernorm_input_axes: Names | None = None
+    dot_input_axes: Names | None = None
+    depth_scaling: float | None = None
+    transpose_batch_sequence: bool = False
+    quantization_checkpoint_name: str | None = None
+    collective_op: CollectiveOp = CollectiveOp.NONE
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        hidden = inputs.shape[-1]
+        params = self._declare(parameters.of_norm(self, hidden) + parameters.of_dense(self, (hidden,)), self.dtype)
+        return apply.apply_norm_dense(self, params, inputs, self._op(self.collective_op), self._quantizers())
+
+
+class LayerNormMLP(_Layer):
+    """:func:`te_cgemm.layernorm_mlp`, with its shapes, layouts and errors.
+
+    The parameters are the norm's, "wi_kernel", "wo_kernel", "wi_bias" and "wo_bias". The pair that a call returns, and
+    the options that are not listed here, are those of :class:`LayerNormDenseGeneral`.
+
+    Args:
+        intermediate_dim: The inner features, ffn.
+        activations, activation_params, ffn1_ckpt_name, ffn2_ckpt_name: As for :func:`te_cgemm.layernorm_mlp`.
+        kernel_axes_1, kernel_axes_2, bias_axes_1, bias_axes_2, dot_1_input_axes, dot_2_input_axes: Logical axis names.
+        intermediate_dropout_rate, intermediate_hidden_dropout_dims, intermediate_dropout_rng_name: The rate, shared
+            dims and random stream of a dropout after the activation. A call with `deterministic=True` skips it.
+        collective_gemm: Whether to hide an all-gather behind the first GEMM and a reduce-scatter behind the second.
+    """
+
+    intermediate_dim: int = 2048
+    enable_layernorm: bool = True
+    layernorm_type: str = "layernorm"
+    epsilon: float = 1e-6
+    zero_centered_gamma: bool = False
+    scale_init: Initializer | None = None
+    scale_axes: Names = ("embed",)
+    ln_bias_init: Initializer = nn.initializers.zeros
+    ln_bias_axes: Names = ("embed",)
+    kernel_init: Initializer | None = None
+    kernel_axes_1: Names = ("embed", "act", "mlp")
+    kernel_axes_2: Names = ("mlp", "embed")
+    use_bias: bool = False
+    bias_init: Initializer = nn.initializers.zeros
+    bias_axes_1: Names = ("act", "mlp")
+    bias_axes_2: Names = ("embed",)
+    return_layernorm_output: bool = False
+    activations: Sequence[str | Function] = ("gelu",)
+    activation_params: Mapping[str, float] | None = None
+    intermediate_dropout_rng_name: str = "dropout"
+    intermediate_dropout_rate: float = 0.0
+    intermediate_hidden_dropout_dims: Sequence[int] = ()
+    enable_low_rank_adaptation: bool = False
+    low_rank_adaptation_dim: int = 32
+    low_rank_adaptation_alpha: float | None = None
+    axis: Iterable[int] | int = -1
+    dtype: Any = jnp.float32
+    layernorm_input_axes: Names | None = None
+    dot_1_input_axes: Names | None = None
+    dot_2_input_axes: Names | None = None
+    ffn1_ckpt_name: str = "ffn1"
+    ffn2_ckpt_name: str = "ffn2"
+    transpose_batch_sequence: bool = False
+    quantization_checkpoint_name: str | None = None
+    collective_gemm: bool = False
+
+    @nn.nowrap
+    def overlap_with(self, work: Callable[[jax.Array], Any], x: jax.Array) -> tuple[Any, Callable[..., Any]]:
+        """Gather the kernels over FSDP while `work(x)` runs. Values and gradients stay as they are.
+
+        Args:
+            work: What comes before this layer in a scanned block, and leaves the link idle. Usually it is attention.
+            x: The input of `work`. If this layer's input has another dtype, calling the layer is a `TypeError`.
+
+        Returns:
+            The result of `work`, and a function to call in this layer's place.
+        """
+        params = {} if self.is_initializing() else _unboxed(self.variables.get("params", {}))
+        return apply.overlap_mlp(self, params, work, x, self)
+
+    @nn.compact
+    def __call__(
+        self, inputs: jax.Array, deterministic: bool = False, *, _gathered: Gathered | None = None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        hidden, dropout = inputs.shape[-1], None
+        params = self._declare(parameters.of_norm(self, hidden) + parameters.of_mlp(self, hidden), self.dtype)
+        if self.intermediate_dropout_rate and not deterministic:
+            rate, dims = self.intermediate_dropout_rate, self.intermediate_hidden_dropout_dims
+            dropout = partial(
+                nn.Dropout(rate, dims, rng_collection=self.intermediate_dropout_rng_name), deterministic=False
+            )
+        collective = self.collective_gemm and not self._only_needs_shapes()
+        return apply.apply_norm_mlp(
+            self, params, inputs, collective, [self._quantizers(f"_{i}") for i in (0, 1)], dropout, _gathered or {}
+        )

@@ -1,0 +1,132 @@
+"""The NNX layers. Each takes `in_features` and `rngs`, and the options of the Linen layer of its name."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import flax
+import jax
+
+from te_cgemm._src.compat.meshes import ambient_mesh
+from te_cgemm._src.config import contexts
+from te_cgemm._src.fp8.sets import QuantizerSet, make_set
+from te_cgemm._src.modules import apply, linen, parameters
+from te_cgemm._src.modules.parameters import Parameter
+from te_cgemm._src.partition.logical import with_sharding_constraint_by_logical_axes
+from te_cgemm._src.partition.weights import Gathered
+
+try:
+    from flax import nnx
+except ImportError as error:
+    raise ImportError(
+        f"NNX of Flax {flax.__version__} does not import with JAX {jax.__version__}: {error}. Upgrade Flax, or if it "
+        f'is the newest, run pip install "jax<{jax.__version__}". The rest of te_cgemm does not need NNX.'
+    ) from error
+
+
+class Fp8Meta(nnx.Variable):
+    """Delayed scaling's state. Differentiate with respect to it too: its "gradient" is its next value."""
+
+
+class _Layer(nnx.Module):
+    def __init__(
+        self, options: Any, wanted: Sequence[Parameter], rngs: nnx.Rngs, postfixes: Sequence[str] = ("",)
+    ) -> None:
+        self.options, self.parameter_names = nnx.static(options), tuple(each.name for each in wanted)
+        for each in wanted:
+            value = each.init(rngs.params(), each.shape, options.dtype)
+            if ambient_mesh() is not None:
+                value = with_sharding_constraint_by_logical_axes(value, each.axes)
+            # Flax's own eager sharding would refuse the default axis names, which need no rule.
+            metadata: dict[str, Any] = {"out_sharding": each.axes, "eager_sharding": False} if each.axes else {}
+            setattr(self, each.name, nnx.Param(value, **metadata))
+
+        def keep(name: str, initial: jax.Array) -> jax.Array:
+            setattr(self, name, Fp8Meta(initial))
+            return initial
+
+        for postfix in postfixes:
+            make_set(contexts.recipe.value, keep, postfix)
+
+    def _params(self) -> dict[str, jax.Array]:
+        return {name: getattr(self, name)[...] for name in self.parameter_names}
+
+    def _quantizers(self, postfix: str = "") -> QuantizerSet:
+        def look_up(name: str, _: jax.Array) -> jax.Array:
+            if not hasattr(self, name):
+                raise ValueError(
+                    f"This {type(self).__name__} has no state for DelayedScaling. Build it under that autocast."
+                )
+            return getattr(self, name)[...]
+
+        return make_set(contexts.recipe.value, look_up, postfix)
+
+
+class DenseGeneral(_Layer):
+    """:class:`te_cgemm.flax.DenseGeneral` for NNX.
+
+    Args:
+        in_features, features: The dims that are contracted, and those that take their place.
+        rngs: Its stream "params" draws the initial values, which are sharded at once under a mesh.
+        options: Those of the Linen layer.
+    """
+
+    def __init__(
+        self, in_features: Iterable[int] | int, features: Iterable[int] | int, *, rngs: nnx.Rngs, **options: Any
+    ) -> None:
+        contracted = parameters.as_tuple(in_features)
+        options = {"axis": tuple(range(-len(contracted), 0))} | options
+        layer = linen.DenseGeneral(parameters.as_tuple(features), parent=None, **options)
+        super().__init__(layer, parameters.of_dense(layer, contracted), rngs)
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        layer = self.options
+        return apply.apply_dense(
+            layer, self._params(), inputs, layer.input_axes, layer.collective_op, self._quantizers()
+        )
+
+
+class LayerNormDenseGeneral(_Layer):
+    """:class:`te_cgemm.flax.LayerNormDenseGeneral` for NNX, with the arguments of :class:`DenseGeneral`."""
+
+    def __init__(self, in_features: int, features: Iterable[int] | int, *, rngs: nnx.Rngs, **options: Any) -> None:
+        layer = linen.LayerNormDenseGeneral(parameters.as_tuple(features), parent=None, **options)
+        super().__init__(
+            layer, parameters.of_norm(layer, in_features) + parameters.of_dense(layer, (in_features,)), rngs
+        )
+
+    def __call__(self, inputs: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        return apply.apply_norm_dense(
+            self.options, self._params(), inputs, self.options.collective_op, self._quantizers()
+        )
+
+
+class LayerNormMLP(_Layer):
+    """:class:`te_cgemm.flax.LayerNormMLP` for NNX, built like :class:`DenseGeneral` with `intermediate_dim`."""
+
+    def __init__(self, in_features: int, intermediate_dim: int = 2048, *, rngs: nnx.Rngs, **options: Any) -> None:
+        layer = linen.LayerNormMLP(intermediate_dim, parent=None, **options)
+        wanted = parameters.of_norm(layer, in_features) + parameters.of_mlp(layer, in_features)
+        super().__init__(layer, wanted, rngs, postfixes=("_0", "_1"))
+        if rate := layer.intermediate_dropout_rate:
+            stream = layer.intermediate_dropout_rng_name
+            self.dropout = nnx.Dropout(
+                rate, broadcast_dims=layer.intermediate_hidden_dropout_dims, rng_collection=stream, rngs=rngs
+            )
+
+    def overlap_with(self, work: Callable[[jax.Array], Any], x: jax.Array) -> tuple[Any, Callable[..., Any]]:
+        """As :meth:`te_cgemm.flax.LayerNormMLP.overlap_with`."""
+        return apply.overlap_mlp(self.options, self._params(), work, x, self)
+
+    def __call__(
+        self, inputs: jax.Array, deterministic: bool | None = None, *, _gathered: Gathered | None = None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """By default dropout follows `train()` and `eval()`."""
+        drops = hasattr(self, "dropout") and not (
+            self.dropout.deterministic if deterministic is None else deterministic
+        )
+        dropout = partial(self.dropout, deterministic=False) if drops else None
+        quantizers = [self._quantizers("_0"), self._quantizers("_1")]
+        return apply.apply_norm_mlp(
+            self.options, self._params(), inputs, self.options.collective_gemm, quantizers, dropout, _gathered or {}
+        )

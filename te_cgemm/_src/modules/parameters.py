@@ -1,0 +1,82 @@
+"""Each layer's parameters: names, shapes, initializers and logical axes, in the order in which they draw their keys."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.nn import initializers
+
+from te_cgemm._src.ops.norm import canonical_norm_type
+
+Initializer = Callable[..., jax.Array]
+Dims = tuple[int, ...]
+# Options of Transformer Engine's layers that ours lack, with the value that leaves each off.
+_LACKING = {
+    "enable_low_rank_adaptation": False,
+    "low_rank_adaptation_dim": 32,
+    "low_rank_adaptation_alpha": None,
+    "quantization_checkpoint_name": None,
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    shape: Dims
+    init: Initializer
+    axes: tuple[Any, ...]
+
+
+def as_tuple(value: Iterable[int] | int) -> Dims:
+    return tuple(map(int, value)) if isinstance(value, Iterable) else (int(value),)
+
+
+def refuse_lacking_options(layer: Any) -> None:
+    for name, off in _LACKING.items():
+        if getattr(layer, name) != off:
+            raise NotImplementedError(
+                f"{type(layer).__name__}({name}={getattr(layer, name)!r}) is not supported. Leave it out."
+            )
+
+
+def of_dense(layer: Any, inputs: Dims) -> list[Parameter]:
+    features = as_tuple(layer.features)
+    kernel = Parameter("kernel", inputs + features, _kernel_init(layer), layer.kernel_axes)
+    return [kernel, *[Parameter("bias", features, layer.bias_init, layer.bias_axes)] * layer.use_bias]
+
+
+def of_norm(layer: Any, hidden: int) -> list[Parameter]:
+    if not layer.enable_layernorm:
+        return []
+    default = initializers.zeros if layer.zero_centered_gamma else initializers.ones
+    scale = Parameter("scale", (hidden,), layer.scale_init or default, layer.scale_axes)
+    centers = canonical_norm_type("layernorm_type", layer.layernorm_type) == "layernorm"
+    return [scale, *[Parameter("ln_bias", (hidden,), layer.ln_bias_init, layer.ln_bias_axes)] * centers]
+
+
+def of_mlp(layer: Any, hidden: int) -> list[Parameter]:
+    count, ffn, init = len(layer.activations), layer.intermediate_dim, _kernel_init(layer)
+
+    def one_by_one(key: jax.Array, shape: Sequence[int], dtype: Any) -> jax.Array:
+        """So that each activation's kernel gets the fan-in of `hidden`."""
+        kernels = []
+        for _ in range(count):
+            key, own = jax.random.split(key)
+            kernels.append(init(own, (hidden, ffn), dtype))
+        return jnp.stack(kernels, axis=1, dtype=dtype)
+
+    kernels = [
+        Parameter("wi_kernel", (hidden, count, ffn), one_by_one, layer.kernel_axes_1),
+        Parameter("wo_kernel", (ffn, hidden), init, layer.kernel_axes_2),
+    ]
+    biases = [
+        Parameter("wi_bias", (count, ffn), layer.bias_init, layer.bias_axes_1),
+        Parameter("wo_bias", (hidden,), layer.bias_init, layer.bias_axes_2),
+    ]
+    return kernels + biases * layer.use_bias
+
+
+def _kernel_init(layer: Any) -> Initializer:
+    return layer.kernel_init or initializers.variance_scaling(1.0, "fan_in", "truncated_normal")

@@ -1,0 +1,160 @@
+"""Which backend runs each pass of a call, and why."""
+
+import json
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax.numpy as jnp
+
+from te_cgemm._src import backends
+from te_cgemm._src.backends.base import Backend, Call
+from te_cgemm._src.backends.gemms import Gemms
+from te_cgemm._src.backends.links import Links
+from te_cgemm._src.backends.work import Sizes
+from te_cgemm._src.compat.meshes import device_kind
+from te_cgemm._src.config import contexts
+from te_cgemm._src.config.environment import Variable
+from te_cgemm._src.fp8.sets import QuantizerSet
+from te_cgemm._src.partition.plan import Plan
+from te_cgemm._src.selection import winners
+from te_cgemm._src.selection.fastest import fastest
+from te_cgemm._src.selection.picks import Choice, Pick, backends_in, everywhere, needs_order
+
+
+@dataclass(frozen=True)
+class Strategy:
+    forward: Backend
+    backward: Backend
+    in_order: bool
+
+
+@dataclass(frozen=True)
+class Decision:
+    op: str
+    tokens: tuple[int, ...]
+    kernel: tuple[int, ...]
+    picks: tuple[Pick, ...]
+    reason: str
+    call: str  # The key under which a benchmark saves its winner, as JSON.
+
+    @property
+    def forward(self) -> str:
+        return self.picks[0].name
+
+    @property
+    def backward(self) -> str:
+        return self.picks[1].name
+
+    def to_json(self) -> dict[str, Any]:
+        names = ("op", "tokens", "kernel", "forward", "backward", "reason")
+        return {name: getattr(self, name) for name in names} | {"tunings": [dict(pick.tuning) for pick in self.picks]}
+
+
+@dataclass(eq=False)
+class _Log:
+    decisions: list[Decision] = field(default_factory=list)
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run the collective layers that are called inside on one backend.
+
+    Args:
+        name: "auto", or a backend that `te-cgemm doctor` lists. Any other name is a `ValueError`. A layer that the
+            backend cannot run raises `NotImplementedError` with the reason, and never falls back.
+    """
+    with contexts.backend(_known(f"use_backend({name!r})", name)):
+        yield
+
+
+@contextmanager
+def recording_decisions() -> Iterator[list[Decision]]:
+    """The choices made inside. Jitted functions are traced afresh, so that none is missed."""
+    log = _Log()
+    with contexts.decision_log(log):
+        yield log.decisions
+
+
+def choose(plan: Plan, quantizers: Sequence[QuantizerSet]) -> tuple[Strategy, ...]:
+    """A strategy for each of the plan's products, given a quantizer set for each. It changes no state."""
+    variable = Variable.BACKEND.read() or backends.AUTO
+    requested = contexts.backend.value or _known(f"{Variable.BACKEND}={variable!r}", variable)
+    call = Call(plan, quantizers, by_name=requested != backends.AUTO)
+    choice, reason = _as_asked(call, requested) if call.by_name else _automatic(call)
+    if log := contexts.decision_log.value:
+        log.decisions += [
+            Decision(
+                weights[0].op.value, plan.tokens.shape, weights[0].shape, pair, reason, json.dumps(_describe(call))
+            )
+            for weights, pair in zip(call.plan.products, choice, strict=True)
+        ]
+    parts, plans = (Gemms(plan.precision), Links(plan.group)), (replace(plan, dtype=plan.out_dtype or plan.dtype), plan)
+    return tuple(
+        Strategy(
+            forward.backend(plans[0], *parts, forward.tuning),
+            backward.backend(plans[1], *parts, backward.tuning),
+            needs_order(choice),
+        )
+        for forward, backward in choice
+    )
+
+
+def _known(source: str, name: str) -> str:
+    if name not in (names := (backends.AUTO, *backends.LISTED)):
+        raise ValueError(f"{source}: unknown backend. Choose one of {', '.join(names)}.")
+    return name
+
+
+def _describe(call: Call) -> dict[str, Any]:
+    """What decides a call's speed: the sizes on one device, and not how its dims are grouped."""
+    plan = call.plan
+    estimates = [Sizes.of(plan, weights, in_order=True) for weights in call.plan.products]
+    return {
+        "device": device_kind(plan.mesh),
+        "devices": plan.mesh.size,
+        "tpsp": plan.group.size,
+        "dtype": jnp.dtype(plan.dtype).name,
+        "products": [
+            {"op": weights[0].op.value, "tokens_per_chunk": each.rows, "hidden": each.hidden, "features": each.features}
+            for weights, each in zip(call.plan.products, estimates, strict=True)
+        ],
+    }
+
+
+def _refusals(call: Call, asked: Sequence[type[Backend]]) -> dict[str, str]:
+    return {each.name: "; ".join(found) for each in asked if (found := each.problems(call))}
+
+
+def _as_asked(call: Call, requested: str | Choice) -> tuple[Choice, str]:
+    choice = everywhere(requested, len(call.plan.products)) if isinstance(requested, str) else requested
+    for name, reasons in _refusals(call, backends_in(choice)).items():
+        others = f'"{backends.PORTABLE}" or "{backends.AUTO}"'
+        raise NotImplementedError(f'The backend "{name}" cannot run this call: {reasons}. Or use {others}.')
+    return choice, "asked for by name"
+
+
+def _automatic(call: Call) -> tuple[Choice, str]:
+    count, refused = len(call.plan.products), {}
+    if call.plan.group.size == 1:
+        return everywhere(backends.PLAIN, count), "the TPSP size is 1, so there is no transfer to hide"
+    if entry := winners.lookup(_describe(call)):
+        saved = tuple(tuple(Pick(*each) for each in pair) for pair in winners.passes_of(entry))
+        if not (refused := _refusals(call, backends_in(saved))):
+            return saved, "the winner of a saved benchmark"
+        warnings.warn(f"The saved winner of a layer is not used{_why_not(refused)}.", stacklevel=2)
+    for each in (each for each in backends.every() if each.is_preferred):
+        if not (against := _refusals(call, [each])):
+            return everywhere(each.name, count), f"{each.name} is preferred, and can run this call{_why_not(refused)}"
+        refused |= against if each.is_present() else {}
+    if "NVIDIA" in device_kind(call.plan.mesh):
+        choice, reason = fastest(call)
+    else:
+        choice, reason = everywhere(backends.PORTABLE, count), "the default, where there is no model of the device"
+    return choice, reason + _why_not(refused)
+
+
+def _why_not(refused: dict[str, str]) -> str:
+    return "".join(f"; not {name}, because {reasons}" for name, reasons in refused.items())

@@ -1,0 +1,91 @@
+"""The file in which `te-cgemm bench --save` records the fastest backends. `auto` follows it via TE_CGEMM_WINNERS."""
+
+import functools
+import hashlib
+import itertools
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from te_cgemm._src import backends
+from te_cgemm._src.config.environment import Variable
+from te_cgemm._src.config.errors import UsageError
+
+FORMAT = 2  # Format 1 had no "tunings", and is read as it is.
+Entry = dict[str, Any]
+
+
+def lookup(call: Mapping[str, Any]) -> Entry | None:
+    """The saved entry for exactly this device, mesh, dtype and shapes."""
+    path = Variable.WINNERS.read()
+    return next((entry for entry in _entries_at_start(path) if entry["call"] == call), None) if path else None
+
+
+def digest() -> str:
+    """For ranks to confirm that they will choose alike."""
+    path = Variable.WINNERS.read()
+    return hashlib.sha256(json.dumps(_entries_at_start(path), sort_keys=True).encode()).hexdigest()[:12] if path else ""
+
+
+def passes_of(entry: Entry) -> list[list[tuple[str, tuple[tuple[str, int], ...]]]]:
+    """For each product, the name and tuning of its forward and its backward backend."""
+    tunings = entry.get("tunings", [[{}, {}]] * len(entry["backends"]))
+    return [
+        [(name, tuple(sorted(tuning.items()))) for name, tuning in zip(names, pair, strict=True)]
+        for names, pair in zip(entry["backends"], tunings, strict=True)
+    ]
+
+
+def read(path: Path) -> list[Entry]:
+    remedy = f"Make it again with `te-cgemm bench --save`, or unset {Variable.WINNERS}."
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"Cannot read the saved winners {path}: {error.strerror}. {remedy}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"The saved winners {path} are damaged: {error}. {remedy}") from None
+    version = document.get("format") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise UsageError(f"The saved winners {path} have format {version}, from a later release. Upgrade te_cgemm.")
+    if version not in (1, FORMAT) or not isinstance(document.get("winners"), list):
+        raise UsageError(f"{path} is not a file of saved winners, or is damaged. {remedy}")
+    for number, entry in enumerate(document["winners"], 1):
+        try:
+            _require_sound(entry)
+        except (AttributeError, TypeError, KeyError, ValueError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise UsageError(f"The saved winners {path} are damaged in entry {number}: {cause}. {remedy}") from None
+    return list(document["winners"])
+
+
+def save(path: Path, new: Iterable[Entry]) -> None:
+    """Keep the entries for other calls, and replace the file in one step."""
+    entries = [*(read(path) if path.exists() else []), *new]
+    latest = {json.dumps(entry["call"], sort_keys=True): entry for entry in entries}
+    path = path.resolve()
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        with open(draft := Path(folder, path.name), "w", encoding="utf-8") as stream:
+            json.dump({"format": FORMAT, "winners": list(latest.values())}, stream, indent=1)
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(draft, path)
+
+
+@functools.cache
+def _entries_at_start(path: str) -> list[Entry]:
+    """Read once, so that a file replaced during a job cannot make its ranks disagree."""
+    return read(Path(path))
+
+
+def _require_sound(entry: Any) -> None:
+    products = passes_of(entry)
+    if len(products) != len(entry["call"]["products"]) or any(len(pair) != 2 for pair in products):
+        raise ValueError("it must name a forward and a backward backend for each product")
+    for name, tuning in itertools.chain(*products):
+        if name not in backends.LISTED:
+            raise ValueError(f"there is no backend {name!r}")
+        if tuning:
+            backends.named(name).require_tuning(tuning)

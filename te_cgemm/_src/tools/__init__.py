@@ -1,0 +1,1 @@
+"""The commands, and the parts of them that users can call."""

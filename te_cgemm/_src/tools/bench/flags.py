@@ -1,0 +1,42 @@
+"""The flags that only `bench` has. This imports no JAX."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.tools.flags import Backend, flag
+
+
+@dataclass(frozen=True)
+class BenchFlags:
+    backend: Annotated[list[Backend] | None, flag("May be repeated. Default: all.")] = None
+    rounds: Annotated[int, flag("Samples of each candidate.", min=1)] = 15
+    single_gpu: Annotated[bool, flag("One rank's share of a layer, beside whole GEMMs.", "--single-gpu")] = False
+    link_gbps: Annotated[float | None, flag("The rate of --single-gpu's looped-back link. Default: 300.", min=1)] = None
+    save: Annotated[Path | None, flag("Record the winners here, for TE_CGEMM_WINNERS.")] = None
+    memory_budget: Annotated[int | None, flag("The most temporary MiB that a winner may take.", min=1)] = None
+    plot: Annotated[Path | None, flag("Draw the timings in this SVG file.")] = None
+    profile: Annotated[Path | None, flag("Write a profiler trace into this folder.")] = None
+    dump_hlo: Annotated[Path | None, flag("With --model, write the HLO into this folder.")] = None
+    min_utilization: Annotated[float | None, flag("With --model, exit 1 below this.", min=0, max=1)] = None
+    peak_tflops: Annotated[float | None, flag("One device's peak, if it is not known.", min=1e-9)] = None
+
+    def require_suiting(self, model: object, recipe: object, processes: int | None, share_gpus: bool) -> None:
+        more = model or self.save or recipe
+        clashes = {
+            "--single-gpu takes no --model, --save or --quantize-recipe": self.single_gpu and more,
+            "--single-gpu runs in one process": self.single_gpu and (processes or 1) > 1,
+            "--save takes no --model, --share-gpus or --quantize-recipe": self.save and (model or share_gpus or recipe),
+            "--link-gbps needs --single-gpu": self.link_gbps and not self.single_gpu,
+            "--memory-budget needs --save": self.memory_budget and not self.save,
+            "--dump-hlo needs --model": self.dump_hlo and not model,
+            "--min-utilization needs --model": self.min_utilization is not None and not model,
+            "--model takes one --backend": model and len(self.backend or ()) > 1,
+        }
+        if problem := next((text for text, clash in clashes.items() if clash), None):
+            raise UsageError(f"{problem}.")
+
+    def devices(self, real: int, tpsp: int | None) -> int:
+        """With --single-gpu, those of one imagined TPSP group."""
+        return (tpsp or 8) if self.single_gpu else real

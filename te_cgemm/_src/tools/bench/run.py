@@ -1,0 +1,68 @@
+"""One rank's part of `te-cgemm bench`."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from te_cgemm._src.config.hardware import Hardware
+from te_cgemm._src.selection import winners
+from te_cgemm._src.tools.bench import layers, step
+from te_cgemm._src.tools.bench.flags import BenchFlags
+from te_cgemm._src.tools.layers import Layer, arrange, recipe_of
+from te_cgemm._src.tools.request import SpeedRequest
+
+Report = dict[str, Any]
+_CPU_WARNING = "These are CPU timings. They show nothing about overlap, or about speed on GPUs."
+
+
+def run_bench(
+    request: SpeedRequest, flags: BenchFlags, begin: Callable[[str], None], progress: Callable[[int, int], None]
+) -> Report:
+    imagined = jax.local_devices()[:1] * flags.devices(0, request.tensor_parallel_size)
+    mesh, shapes, about = arrange(request, imagined or None)
+    passes = [] if request.model else list(itertools.product(request.kinds, (False, True)))
+    asked, done = flags.backend or [], itertools.count(1)
+
+    def on_round() -> None:
+        if jax.process_index() == 0:
+            progress(next(done), flags.rounds * max(1, len(passes)))
+
+    report: Report = about | {"transfers_left_out": flags.single_gpu, "cases": []}
+    with jax.profiler.trace(flags.profile) if flags.profile else contextlib.nullcontext(), recipe_of(request):
+        if request.model:
+            begin(f"timing {request.model}")
+            report |= step.bench_step(request, flags, shapes, mesh, on_round)
+        for kind, backward in passes:
+            layer = Layer(kind, shapes, request.dtype, mesh.abstract_mesh if imagined else mesh, backward)
+            begin(f"timing {kind}, {'forward and backward' if backward else 'forward'}")
+            if imagined:
+                link = flags.link_gbps * 1e9 if flags.link_gbps else Hardware.link_bandwidth
+                report["cases"].append(layers.bench_alone(layer, asked, link, flags.rounds, on_round))
+            else:
+                report["cases"].append(layers.bench_layer(layer, asked, flags.rounds, on_round))
+    rows = [(case["name"], row) for case in report["cases"] for row in case["candidates"]]
+    report["failures"] = [f"{name}: {text}" for name, row in rows for text in row.get("wrong", ())]
+    report["warnings"] = [_CPU_WARNING] * (about["platform"] == "cpu")
+    if flags.min_utilization is not None and (got := rows[0][1]["utilization"]) < flags.min_utilization:
+        report["failures"].append(f"The utilization is {got:.3f}, below --min-utilization {flags.min_utilization}.")
+    if flags.save:
+        _save(flags.save, flags.memory_budget and flags.memory_budget << 20, report)
+    return {"ok": not report["failures"], **report}
+
+
+def _save(path: Path, memory_budget: int | None, report: Report) -> None:
+    """Training decides: the winner is that of the forward and backward passes together."""
+    entries = {
+        case["name"]: layers.winner(case, memory_budget) for case in report["cases"] if case["pass"] != "forward"
+    }
+    for name in (name for name, entry in entries.items() if entry is None):
+        report["warnings"].append(f"No winner is saved for {name}: every candidate needs more than --memory-budget.")
+    if report["failures"]:
+        report["warnings"].append(f"Nothing is saved to {path}, because a result was wrong.")
+    elif jax.process_index() == 0:
+        winners.save(path, filter(None, entries.values()))
+        report["saved"] = str(path)

@@ -1,0 +1,103 @@
+"""`check_gradients`: the check, for a user's own layer."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from te_cgemm._src.tools.check.compare import LIMITS
+from te_cgemm._src.tools.check.shards import compare_everywhere, same_shard_of
+
+
+def check_gradients(
+    fn: Callable[..., Any], reference: Callable[..., Any], *args: Any, limit: float | None = None, seed: int = 0
+) -> dict[str, float]:
+    """Compare `fn(*args)` with `reference(*args)`, and their gradients for a random cotangent, shard by shard.
+
+    Arguments and results may be pytrees. Every floating-point array in `args` gets a gradient. In a job of several
+    processes, call this on all of them.
+
+    Args:
+        fn, reference: The function to check, and one that you trust.
+        limit: The largest relative error that passes. By default it follows the coarsest dtype among the arguments
+            and results, so pass 2e-2 for a layer that is bfloat16 only inside.
+        seed: Chooses the cotangent.
+
+    Returns:
+        Each tensor's error, under "output" or "d_" and the argument's name.
+
+    Raises:
+        AssertionError: On all ranks, naming each wrong tensor with its worst rank and shard.
+    """
+    leaves, tree = jax.tree.flatten(args)
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)}
+    varied = {i: array for i, array in arrays.items() if _is_floating(array)}
+    fixed = {i: array for i, array in arrays.items() if i not in varied}
+    if not varied:
+        raise ValueError("check_gradients got no floating-point array in args, so there is no gradient to check.")
+    names = _leaf_names(fn, args)
+
+    def step_of(function: Callable[..., Any]) -> Callable[..., dict[str, jax.Array]]:
+        def step(varied: dict[int, jax.Array], fixed: dict[int, jax.Array]) -> dict[str, jax.Array]:
+            def call(varied: dict[int, jax.Array]) -> dict[str, jax.Array]:
+                chosen = [(varied | fixed).get(i, leaf) for i, leaf in enumerate(leaves)]
+                output = function(*jax.tree.unflatten(tree, chosen))
+                return {f"output{jax.tree_util.keystr(path)}": y for path, y in jax.tree.leaves_with_path(output)}
+
+            outputs, pull_back = jax.vjp(call, varied)
+            keys = jax.random.split(jax.random.key(seed), len(outputs))
+            (grads,) = pull_back(
+                {name: _random_like(key, y) for key, (name, y) in zip(keys, outputs.items(), strict=True)}
+            )
+            return outputs | {f"d_{names[i]}": grad for i, grad in grads.items()}
+
+        return step
+
+    with jax.default_matmul_precision("highest"):  # Or a GPU rounds float32 operands to 10 bits.
+        actual = jax.jit(step_of(fn))(varied, fixed)
+        expected = jax.jit(step_of(reference))(varied, fixed)
+    shapes = [{name: y.shape for name, y in results.items()} for results in (actual, expected)]
+    if shapes[0] != shapes[1]:
+        raise AssertionError(f"fn gives the tensors {shapes[0]}, but the reference gives {shapes[1]}.")
+    expected = {name: _placed_like(y, actual[name]) for name, y in expected.items()}
+    if limit is None:
+        limit = max(LIMITS.get(y.dtype.name, LIMITS["bfloat16"]) for y in actual.values() if _is_floating(y))
+    comparisons = compare_everywhere(actual, same_shard_of(expected), "fn", "reference", limit)
+    if wrong := [comparison.describe() for comparison in comparisons if not comparison.ok]:
+        raise AssertionError("\n".join(wrong))
+    return {comparison.tensor: comparison.error for comparison in comparisons}
+
+
+def _is_floating(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.floating))
+
+
+def _random_like(key: jax.Array, y: jax.Array) -> Any:
+    if not _is_floating(y):
+        return np.zeros(y.shape, jax.dtypes.float0)
+    sharding = jax.typeof(y).sharding
+    return jax.random.normal(key, y.shape, out_sharding=sharding if sharding.mesh.explicit_axes else None).astype(
+        y.dtype
+    )
+
+
+def _placed_like(array: jax.Array, model: jax.Array) -> jax.Array:
+    return (
+        array if array.sharding.is_equivalent_to(model.sharding, array.ndim) else jax.device_put(array, model.sharding)
+    )
+
+
+def _leaf_names(fn: Callable[..., Any], args: Sequence[Any]) -> list[str]:
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    named = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return [
+        (named[i] if i < len(named) else f"arg{i}") + jax.tree_util.keystr(path)
+        for i, arg in enumerate(args)
+        for path, _ in jax.tree.leaves_with_path(arg)
+    ]

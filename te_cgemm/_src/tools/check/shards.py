@@ -1,0 +1,46 @@
+"""Comparing sharded arrays where they lie, so that only a few numbers for each shard leave a rank."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import jax
+import numpy as np
+
+from te_cgemm._src.cluster.exchange import all_gather
+from te_cgemm._src.tools.check.compare import Comparison, ShardStats, judge, measure
+
+# From a tensor's name and one shard of it, the entries to compare and their expected values.
+Pairing = Callable[[str, jax.Shard], tuple[np.ndarray, np.ndarray]]
+
+
+def same_shard_of(expected: Mapping[str, jax.Array]) -> Pairing:
+    def pair(name: str, shard: jax.Shard) -> tuple[np.ndarray, np.ndarray]:
+        twin = next(other for other in expected[name].addressable_shards if other.device == shard.device)
+        return np.asarray(shard.data), np.asarray(twin.data)
+
+    return pair
+
+
+def compare_everywhere(
+    results: Mapping[str, jax.Array], pairing: Pairing, subject: str, against: str, limit: float
+) -> list[Comparison]:
+    """Every rank that holds a shard must call this, and gets the same answer."""
+    own = {
+        name: [
+            dataclasses.astuple(
+                measure(*pairing(name, shard), jax.process_index(), shard.device.id, _where(shard, array))
+            )
+            for shard in array.addressable_shards
+        ]
+        for name, array in results.items()
+    }
+    ranks = [own] if all(array.is_fully_addressable for array in results.values()) else all_gather("check", own)
+    return [
+        judge(name, subject, against, limit, [ShardStats(*stats) for rank in ranks for stats in rank[name]])
+        for name in results
+    ]
+
+
+def _where(shard: jax.Shard, array: jax.Array) -> str:
+    bounds = (part.indices(length) for part, length in zip(shard.index, array.shape, strict=True))
+    return f"[{', '.join(f'{start}:{stop}' for start, stop, _ in bounds)}]"

@@ -1,0 +1,73 @@
+"""The `te-cgemm` command. Nothing here imports JAX until a rank needs it."""
+
+import dataclasses
+import enum
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+import te_cgemm
+from te_cgemm._src.config.errors import BROKEN, USAGE, JobError, UsageError
+from te_cgemm._src.tools.commands import bench, check, doctor, explain, run, terminal
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _add(command: Callable[..., int | None], **settings: bool) -> None:
+    """A command may take a dataclass of flags as one argument, and returns its exit status."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: each.annotation for name, each in own.items() if dataclasses.is_dataclass(each.annotation)
+    }
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    def spread(**given: Any) -> None:
+        terminal.request_json(given.get("as_json", False))
+        values = {name: _plain(value) for name, value in given.items()}
+        for name, group in groups.items():
+            values[name] = group(**{member: values.pop(member) for member in members[name]})
+        raise typer.Exit(command(**values) or 0)
+
+    flags = [each for name, parameter in own.items() for each in members.get(name, {name: parameter}).values()]
+    spread.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flags])  # type: ignore[attr-defined]
+    app.command(command.__name__, help=command.__doc__, context_settings=settings)(spread)
+
+
+def _plain(value: Any) -> Any:
+    """A choice as a string, and repeated choices without their duplicates."""
+    if isinstance(value, list) and all(isinstance(each, enum.Enum) for each in value):
+        return [each.value for each in dict.fromkeys(value)]
+    return value.value if isinstance(value, enum.Enum) else value
+
+
+_add(check.check)
+_add(run.run, allow_interspersed_args=False, ignore_unknown_options=True)
+_add(bench.bench)
+_add(explain.explain)
+_add(doctor.doctor)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"te-cgemm {te_cgemm.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Tensor-parallel JAX layers that hide their collectives behind the GEMMs.
+
+    Exit status: 0 passed, 1 a result is wrong, 2 a usage error, 3 the job broke.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="te-cgemm")
+    except (UsageError, JobError) as error:
+        sys.exit(terminal.fail(str(error), USAGE if isinstance(error, UsageError) else BROKEN))

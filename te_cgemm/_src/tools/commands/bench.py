@@ -1,0 +1,41 @@
+"""`te-cgemm bench`."""
+
+import dataclasses
+from collections.abc import Callable
+
+from te_cgemm._src.selection import winners
+from te_cgemm._src.tools.bench.flags import BenchFlags
+from te_cgemm._src.tools.commands import job, tables, terminal
+from te_cgemm._src.tools.explain import pictures
+from te_cgemm._src.tools.flags import Json, Timeout, spelled
+from te_cgemm._src.tools.request import SpeedRequest
+
+
+def bench(
+    request: SpeedRequest, own: BenchFlags, flags: job.JobFlags, as_json: Json = False, timeout: Timeout = 1800
+) -> int:
+    """Time the backends side by side, on layers or on a whole training step."""
+    own.require_suiting(request.model, request.quantize_recipe, flags.num_processes, flags.share_gpus)
+    terminal.require_writable(save=own.save, plot=own.plot)
+    if own.save and own.save.exists():
+        winners.read(own.save)
+
+    def memory(devices: int, platform: str) -> int:
+        return request.bytes_per_device(own.devices(devices, request.tensor_parallel_size), platform)
+
+    def run(begin: Callable[[str], None]) -> job.Report:
+        from te_cgemm._src.tools.bench.run import run_bench
+
+        report = run_bench(request, own, begin, terminal.show_progress)
+        report["warnings"] += ["The ranks share a GPU, so these timings show nothing about overlap."] * flags.share_gpus
+        return report
+
+    def draw(report: job.Report) -> None:
+        if own.plot:
+            bars = {tables.title_of(case): case["candidates"] for case in report["cases"]}
+            heading = " ".join([f"Measured on {report['device']}.", *report["warnings"]])
+            own.plot.write_text(pictures.bars_to_svg(heading, bars), encoding="utf-8")
+
+    agreed = spelled(request) | {"--backend": own.backend, "--rounds": own.rounds}
+    work = job.Work(agreed, timeout, memory, run, tables.show_bench, bool(request.model), draw=draw)
+    return job.execute(dataclasses.replace(flags, num_processes=1) if own.single_gpu else flags, work)

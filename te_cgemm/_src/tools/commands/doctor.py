@@ -1,0 +1,42 @@
+"""`te-cgemm doctor`."""
+
+import platform
+from functools import partial
+from importlib.metadata import distributions, version
+from typing import Any
+
+import te_cgemm
+from te_cgemm._src import backends
+from te_cgemm._src.cluster import gpus
+from te_cgemm._src.launch.placement import discover
+from te_cgemm._src.tools.commands import tables, terminal
+from te_cgemm._src.tools.flags import Json
+
+_PACKAGES = ("jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax", "transformer-engine")
+
+
+def doctor(as_json: Json = False) -> None:
+    """Show versions, devices and links, and which backends can run here."""
+    placement, visible = discover(), gpus.visible_gpus()
+    if placement and placement.rank > 0:
+        return
+    installed = {name: version(name) for name in _PACKAGES if any(distributions(name=name))}
+    report = {
+        "ok": True,
+        "versions": {"te_cgemm": te_cgemm.__version__, "python": platform.python_version(), **installed},
+        "launcher": placement and f"{placement.launcher}, {placement.size} ranks",
+        "gpus": gpus.describe() if visible else [],
+        "nvlink": gpus.has_nvlink(),
+        "backends": {name: _state(name) for name in backends.LISTED},
+        "warnings": [f"This JAX has no CUDA support. {gpus.INSTALL_CUDA}"] * gpus.usable_gpus(None)[1],
+    }
+    terminal.show(report, partial(tables.show_machine, visible=len(visible)))
+
+
+def _state(name: str) -> dict[str, Any]:
+    try:
+        backend = backends.named(name)
+    except (ImportError, RuntimeError) as error:  # As when jax and jaxlib do not match.
+        return {"usable": False, "reason": f"it does not load ({error}); install JAX again"}
+    usable, reason = (False, lacking[0]) if (lacking := backend.problems(None)) else backend.state()
+    return {"usable": usable, "reason": reason}

@@ -1,0 +1,184 @@
+"""Running a command's work on every rank: either start the ranks, or be one of them."""
+
+import json
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import psutil
+from rich.console import Console
+
+from te_cgemm._src.cluster import gpus
+from te_cgemm._src.config.environment import Variable
+from te_cgemm._src.config.errors import BROKEN, PASSED, USAGE, WRONG, JobError, UsageError
+from te_cgemm._src.launch.guard import Guard, describe_exception, helper_command
+from te_cgemm._src.launch.placement import OWN_LAUNCHER, Placement, discover, parse_device_ids
+from te_cgemm._src.launch.ranks import Launch, Ranks
+from te_cgemm._src.launch.supervisor import Supervisor
+from te_cgemm._src.tools.commands import terminal
+from te_cgemm._src.tools.flags import flag
+
+Report = dict[str, Any]
+Platform = Literal["cpu", "gpu"]
+_CPU_RANKS = 4
+_BYTES_PER_PROCESS = 300 << 20
+
+
+@dataclass(frozen=True)
+class RankFlags:
+    """Those that `run` has too."""
+
+    coordinator_address: Annotated[str | None, flag("Where rank 0 listens.", panel="Job", metavar="HOST:PORT")] = None
+    num_devices_per_process: Annotated[int | None, flag("Devices for each rank.", panel="Job", min=1)] = None
+    platform: Annotated[Platform | None, flag("Run on this platform, or fail.", panel="Job")] = None
+    share_gpus: Annotated[bool, flag("Ranks share a GPU. It spoils timings.", "--share-gpus", panel="Job")] = False
+
+    def environment(self) -> dict[str, str]:
+        env: dict[str, str] = {Variable.SHARE_GPUS: "1"} if self.share_gpus else {}
+        if self.platform:
+            env[Variable.PLATFORMS] = "cuda,cpu" if self.platform == "gpu" else "cpu"
+        if self.num_devices_per_process:
+            env[Variable.DEVICES_PER_PROCESS] = str(self.num_devices_per_process)
+        return env
+
+
+@dataclass(frozen=True)
+class JobFlags(RankFlags):
+    num_processes: Annotated[int | None, flag("How many ranks.", "--num-processes", "-n", panel="Job", min=1)] = None
+    process_id: Annotated[int | None, flag("This rank, if you start the ranks by hand.", panel="Job", min=0)] = None
+    local_device_ids: Annotated[str | None, flag("This rank's GPUs, such as 0,1.", panel="Job")] = None
+
+
+@dataclass(frozen=True)
+class Work:
+    agreed: Mapping[str, Any]  # What all ranks must have been asked alike.
+    timeout: float
+    bytes_per_device: Callable[[int, str], int]  # From the device count and platform. Raises if they do not suit.
+    run: Callable[[Callable[[str], None]], Report]  # Calls its argument with the name of each step that it begins.
+    table: Callable[[Report, Console], None]
+    suits_one_gpu: bool = False
+    shares_one_gpu: Callable[[], bool] = lambda: False  # As if with --share-gpus. Asked only if there is one GPU.
+    draw: Callable[[Report], None] = lambda report: None
+
+    def show(self, report: Report) -> int:
+        """Returns the exit status."""
+        self.draw(report)
+        terminal.show(report, self.table)
+        return PASSED if report["ok"] else WRONG
+
+
+def execute(flags: JobFlags, work: Work) -> int:
+    """The command's exit status."""
+    placement = discover(flags.coordinator_address, flags.num_processes, flags.process_id)
+    if placement is None:
+        return _start_ranks(flags, work)
+    if placement.rank > 0:
+        terminal.request_json(False)
+    return _be_a_rank(placement, flags, work)
+
+
+def _choose_platform(flags: JobFlags, refuse_one_gpu: bool) -> tuple[Platform, list[str], list[str]]:
+    """The platform, its GPUs, and warnings for the result."""
+    if flags.platform == "cpu" or (flags.platform is None and not gpus.allows_gpus(Variable.PLATFORMS.read())):
+        return "cpu", [], []
+    if flags.platform == "gpu" or flags.share_gpus:
+        return "gpu", gpus.require_gpus(), []
+    visible, unusable = gpus.usable_gpus(None)
+    if unusable:
+        reason = "this machine has GPUs, but its JAX has no CUDA support"
+        return "cpu", [], [f"Only CPUs were used: {reason}. {gpus.INSTALL_CUDA}"]
+    if len(visible) == 1 and refuse_one_gpu:
+        return "cpu", [], ["Only CPUs were used: there is one GPU. To run 4 ranks on it, pass --share-gpus."]
+    return ("gpu" if visible else "cpu"), visible, []
+
+
+def _start_ranks(flags: JobFlags, work: Work) -> int:
+    if flags.local_device_ids is not None:
+        raise UsageError("--local-device-ids is for one rank, with --process-id. Use CUDA_VISIBLE_DEVICES instead.")
+    refuse_one_gpu = flags.num_processes != 1 and not work.suits_one_gpu
+    if refuse_one_gpu and len(_choose_platform(flags, False)[1]) == 1 and work.shares_one_gpu():
+        flags = replace(flags, share_gpus=True)
+    platform, visible, warnings = _choose_platform(flags, refuse_one_gpu)
+    each = flags.num_devices_per_process or 1
+    count = flags.num_processes or max(1, (len(visible) if visible and not flags.share_gpus else _CPU_RANKS) // each)
+    if visible:
+        gpus.assign([gpus.Claim("this host", visible, each, share=flags.share_gpus)] * count)
+    _require_memory(work.bytes_per_device(count * each, platform), count, each, platform, len(visible))
+    on = f"{min(len(visible), count * each)} GPU(s)" if visible else "CPU"
+    terminal.say(f"starting {count} process(es) on {on}, on loopback only")
+    env = replace(flags, platform=platform, num_devices_per_process=each).environment()
+    env |= {Variable.REPORT_FILE: "report", Variable.INTERACTIVE: str(int(sys.stderr.isatty()))}
+    # At exit JAX warns of every connection that closes.
+    env[Variable.LOG_LEVEL] = Variable.LOG_LEVEL.read() or "2"
+    with Ranks(Launch(helper_command("te_cgemm", *sys.argv[1:]), count, env, stdout_fd=2)) as ranks:
+        outcome, path = Supervisor(ranks).wait(), ranks.folder / "report"
+        ranks.stop()
+        report = json.loads(path.read_text(encoding="utf-8")) if outcome.status == PASSED else None
+    if report is None:
+        interrupted = outcome.status > 128 and outcome.rank is None
+        return terminal.fail(outcome.message, outcome.status if interrupted or outcome.status == USAGE else BROKEN)
+    return work.show(report | {"warnings": warnings + report["warnings"]})
+
+
+def _require_memory(device_bytes: int, count: int, each: int, platform: str, gpu_count: int) -> None:
+    on_gpus = platform == "gpu"
+    on_host = count * (_BYTES_PER_PROCESS + (0 if on_gpus else each * device_bytes))
+    demands = [("this host's", on_host, psutil.virtual_memory().total)]
+    if on_gpus and (capacity := gpus.smallest_gpu_bytes()):
+        demands.append(("a GPU's", device_bytes * -(-count * each // gpu_count), capacity))
+    for whose, needed, capacity in demands:
+        if needed > capacity:
+            raise UsageError(
+                f"This needs about {needed / 2**30:,.0f} GiB of {whose} {capacity / 2**30:,.0f} GiB of memory. "
+                "Lower --batch-size, --seq-len, --hidden-in, --hidden-out or --num-processes."
+            )
+
+
+def _be_a_rank(placement: Placement, flags: JobFlags, work: Work) -> int:
+    platform, visible, warnings = _choose_platform(flags, refuse_one_gpu=False)
+    ids = parse_device_ids(flags.local_device_ids)
+    each = flags.num_devices_per_process or int(Variable.DEVICES_PER_PROCESS.read() or 0) or len(ids or ())
+    if each or len(visible) <= 1:  # Otherwise the hub decides how many GPUs each rank takes.
+        own = each or 1
+        _require_memory(work.bytes_per_device(placement.size * own, platform), 1, own, platform, own)
+    terminal.reserve_stdout()
+    for name, value in replace(flags, platform=platform).environment().items():
+        Variable(name).write(value)
+    from te_cgemm._src.launch import join
+
+    guard = None
+    if placement.size > 1:
+        guard = join.join(placement, ids, each or None, work.timeout, work.agreed, terminal.json_fd())
+    else:
+        join.take_devices_alone(ids, each or None)
+    report = _run_guarded(work, guard, placement)
+    report["warnings"] = warnings + report.get("warnings", [])
+    for_parent = Variable.REPORT_FILE.read() if placement.launcher == OWN_LAUNCHER else None
+    if placement.rank == 0 and for_parent:
+        Path(str(Variable.JOB_DIR.read()), for_parent).write_text(json.dumps(report), encoding="utf-8")
+    elif placement.rank == 0:
+        work.show(report)
+    if guard:
+        guard.leave()
+    return PASSED if report["ok"] or for_parent else WRONG
+
+
+def _run_guarded(work: Work, guard: Guard | None, placement: Placement) -> Report:
+    def begin(step: str) -> None:
+        if placement.rank == 0:
+            terminal.say(step)
+        if guard:
+            guard.set_deadline(work.timeout, f"Timed out after {work.timeout:g} s in {step}")
+
+    try:
+        return work.run(begin)
+    except (UsageError, NotImplementedError) as error:
+        if guard:
+            guard.fail(f"cannot go on: {error}", USAGE)
+        raise UsageError(str(error)) from None
+    except Exception as error:
+        if guard:
+            guard.fail(describe_exception(error))
+        raise JobError(f"Rank 0 {describe_exception(error)}") from None

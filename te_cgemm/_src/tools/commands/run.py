@@ -1,0 +1,117 @@
+"""`te-cgemm run`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import psutil
+import typer
+
+from te_cgemm._src.cluster import gpus
+from te_cgemm._src.config import environment
+from te_cgemm._src.config.environment import Variable
+from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.launch import rendezvous
+from te_cgemm._src.launch.placement import Address, discover
+from te_cgemm._src.launch.ranks import Launch, Ranks
+from te_cgemm._src.launch.supervisor import Supervisor
+from te_cgemm._src.tools.commands import terminal
+from te_cgemm._src.tools.commands.job import RankFlags
+from te_cgemm._src.tools.flags import flag
+
+_BYTES_PER_PYTHON = 20 << 20
+
+
+def _like_torchrun(text: str, *names: str, **settings: Any) -> Any:
+    """With dashes or with underscores."""
+    spellings = dict.fromkeys([*names, *(name[:2] + name[2:].replace("-", "_") for name in names)])
+    return flag(text, *spellings, **settings)
+
+
+_COUNT = _like_torchrun("Ranks here. Default: one for each GPU.", "-n", "--num-processes", "--nproc-per-node")
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="Passed on as they are.")],
+    flags: RankFlags,
+    count: Annotated[str | None, _COUNT] = None,
+    module: Annotated[bool, flag("SCRIPT is a module, as for python -m.", "-m", "--module")] = False,
+    nnodes: Annotated[int, flag("Hosts in the job. Run this command on each.", min=1)] = 1,
+    node_rank: Annotated[int | None, _like_torchrun("This host's number.", "--node-rank", min=0)] = None,
+    master_addr: Annotated[str | None, _like_torchrun("The host of node 0.", "--master-addr")] = None,
+    master_port: Annotated[int | None, _like_torchrun("Default: 29500.", "--master-port")] = None,
+    log_dir: Annotated[Path | None, _like_torchrun("Add each rank's output to rank-N.log.", "--log-dir")] = None,
+    timeout: Annotated[float | None, flag("Seconds that the whole job may take.", panel="Job", min=0.001)] = None,
+) -> int:
+    """Start a script on several ranks. It calls te_cgemm.initialize() to join them.
+
+    If a rank fails, all end, and the exit status is that rank's.
+    """
+    if command[0].startswith("-"):
+        raise UsageError(f"No such option: {command[0]}. See te-cgemm run --help.")
+    if not module and not os.path.exists(command[0]):
+        raise UsageError(f"There is no script {command[0]}. Give its path, or -m and a module's name.")
+    python = [sys.executable, *["-m"] * module, *command]
+    address, env, outer = _address(flags.coordinator_address, master_addr, master_port), flags.environment(), discover()
+    if outer and outer.size > 1 and nnodes == 1:
+        if count not in (None, str(outer.size)):
+            raise UsageError(
+                f"-n is {count}, but {outer.launcher} started {outer.size} ranks. Drop -n, or pass --nnodes."
+            )
+        joined = {Variable.COORDINATOR_ADDRESS: str(address)} if address else {}
+        os.execve(sys.executable, python, environment.whole() | env | joined)
+    if outer and outer.size == nnodes > 1:  # One launcher task for each host, as under `srun --ntasks-per-node 1`.
+        node_rank = outer.rank if node_rank is None else node_rank
+        address = address or outer.address
+        env[Variable.JOB_ID] = outer.job
+    if nnodes > 1 and (address is None or node_rank is None):
+        raise UsageError(f"--nnodes {nnodes} needs --node-rank, and --master-addr with the host of node 0.")
+    if (node_rank or 0) >= nnodes:
+        raise UsageError(f"--node-rank is {node_rank}: with --nnodes {nnodes}, give one from 0 to {nnodes - 1}.")
+    ranks_here = _count(count, flags.platform, flags.share_gpus, flags.num_devices_per_process or 1)
+    with Ranks(Launch(python, ranks_here, env, nnodes, node_rank or 0, address, timeout, log_dir)) as ranks:
+        outcome = Supervisor(ranks).wait()
+    if outcome.message:
+        terminal.say(outcome.message)
+        if log_dir and outcome.rank in ranks.processes:
+            with (log_dir / f"rank-{outcome.rank}.log").open("a", encoding="utf-8") as log:
+                print(f"te-cgemm: {outcome.message}", file=log)
+    return outcome.status
+
+
+def _address(coordinator: str | None, host: str | None, port: int | None) -> Address | None:
+    if coordinator is not None:
+        address = Address.parse("--coordinator-address", coordinator)
+    elif host is not None or port is not None:
+        joined = str(Address(host or rendezvous.LOOPBACK, 29500 if port is None else port))
+        address = Address.parse("--master-addr with --master-port", joined)
+    elif named := Variable.COORDINATOR_ADDRESS.read():
+        address = Address.parse(Variable.COORDINATOR_ADDRESS, named)
+    else:
+        return None
+    rendezvous.resolve(address)
+    return address
+
+
+def _count(asked: str | None, platform: str | None, share_gpus: bool, devices: int) -> int:
+    visible, unusable = gpus.usable_gpus(platform or Variable.PLATFORMS.read())
+    if platform == "gpu":
+        gpus.require_gpus()
+    elif unusable:
+        terminal.say(f"WARNING: the ranks run on CPU, because this JAX has no CUDA support. {gpus.INSTALL_CUDA}")
+    if asked in (None, "gpu", "auto") and visible:
+        count = max(1, len(visible) // devices)
+    elif asked in ("cpu", "auto"):
+        count = os.cpu_count() or 1
+    elif asked and asked.isdecimal() and int(asked) > 0:
+        count = int(asked)
+    else:
+        raise UsageError(
+            f"-n is {asked or 'missing'}, and there are {len(visible)} GPUs. Give a number of ranks, 1 or more."
+        )
+    if count * _BYTES_PER_PYTHON > psutil.virtual_memory().total:
+        raise UsageError(f"-n is {count}: this host's memory cannot hold so many processes. Give fewer.")
+    if visible:
+        gpus.assign([gpus.Claim("this host", visible, devices, share=share_gpus)] * count)
+    return count

@@ -1,0 +1,113 @@
+"""The commands' reports, for people."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from te_cgemm._src.config.environment import Variable
+from te_cgemm._src.tools.explain import table as explanation_table
+
+Report = dict[str, Any]
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "seconds": ("median us", lambda value: f"{value * 1e6:,.0f}"),
+    "spread": ("IQR", lambda value: f"{value * 1e6:,.0f}"),
+    "tokens_per_second": ("tokens/s", "{:,.0f}".format),
+    "tflops_per_device": ("TFLOP/s", "{:.4g}".format),
+    "utilization": ("of peak", "{:.1%}".format),
+    "speedup": ("speed-up", "{:.2f}x".format),
+    "cost": ("cost", "{:.3f}x".format),
+    "link_seconds": ("link us", lambda value: f"{value * 1e6:,.0f}"),
+    "over_limit": ("over limit", "{:.3f}x".format),
+    "overlap_efficiency": ("overlap", "{:.0%}".format),
+    "temporary_bytes": ("temp MiB", lambda value: f"{value / 2**20:,.1f}"),
+    "peak_bytes": ("peak MiB", lambda value: f"{value / 2**20:,.1f}"),
+}
+
+
+def show_check(report: Report, console: Console) -> None:
+    (dp, tpsp), sizes = report["mesh"].values(), report["sizes"]
+    console.print(f"{report['processes']} process(es) on {report['device']}, DP{dp} x TPSP{tpsp}, JAX {report['jax']}")
+    console.print(
+        f"batch {sizes['batch']}, sequence {sizes['sequence']}, hidden {sizes['hidden_in']} -> {sizes['hidden_out']}; "
+        f"the oracle checks {report['oracle_tokens']} of {sizes['batch'] * sizes['sequence']} tokens"
+    )
+    table = Table("case", "backend", "tensor", "error", "limit", "", box=box.SIMPLE_HEAD)
+    for case in report["cases"]:
+        errors = case["errors"]
+        if case["ok"] and len({name for pair in case["backends"] for name in pair}) > 1:  # There are many of these.
+            errors = {f"worst of {len(errors)}": max(errors.values())}
+        for row, (tensor, error) in enumerate(errors.items()):
+            ok = all(each["ok"] for each in case["comparisons"] if each["tensor"] == tensor)
+            heading = ("", "") if row else (case["name"], case["backend"])
+            figures = ("not finite" if error is None else f"{error:.1e}", f"{case['limit']:.1e}")
+            table.add_row(*heading, tensor, *figures, "ok" if ok else "WRONG", style=None if ok else "bold red")
+    console.print(table)
+    for case in report["cases"]:
+        for failure in case["failures"]:
+            console.print(f"{case['name']}: {failure}", style="red", soft_wrap=True)
+    for backend, peers in {name: kind for case in report["cases"] for name, kind in case["peers"].items()}.items():
+        console.print(f"The backend {backend} ran on {peers} peers.")
+    passed = sum(case["ok"] for case in report["cases"])
+    verdict = f"{'PASSED' if report['ok'] else 'FAILED'}: {passed} of {len(report['cases'])} cases are right"
+    console.print(f"{verdict} on {report['platform'].upper()}.", style="bold green" if report["ok"] else "bold red")
+    _show_notes(report, console)
+
+
+def show_explanation(report: Report, console: Console) -> None:
+    explanation_table.show(report, console)
+    if plain := report.get("plain"):
+        console.print(
+            f"Plain XLA: {plain['seconds'] * 1e6:,.0f} us and a peak of {plain['memory']['peak_bytes'] >> 20:,} MiB. "
+            f"Modelled speed-up on {report['device']}, mesh {report['mesh']}: {report['speedup']:.2f}x."
+        )
+        if plain["warnings"]:
+            console.print("WARNING: Plain XLA's step does not fit, so this speed-up says little.", style="bold yellow")
+    if not report["ok"]:
+        console.print("FAILED: more of the step is exposed than --max-exposed allows.", style="bold red")
+
+
+def show_bench(report: Report, console: Console) -> None:
+    mesh = " x ".join(f"{axis} {size}" for axis, size in report["mesh"].items())
+    scope = (
+        "one rank's share, with no other rank" if report["transfers_left_out"] else f"{report['processes']} process(es)"
+    )
+    console.print(f"Measured on {report['device']}, {scope}, {mesh}, JAX {report['jax']}")
+    for case in report["cases"]:
+        keys = [key for key in _COLUMNS if any(row.get(key) is not None for row in case["candidates"])]
+        console.print(f"\n{title_of(case)}", style="bold")
+        table = Table("", *(_COLUMNS[key][0] for key in keys), box=box.SIMPLE_HEAD, show_edge=False)
+        for row in case["candidates"]:
+            table.add_row(row["name"], *("" if row.get(key) is None else _COLUMNS[key][1](row[key]) for key in keys))
+        console.print(table)
+        for row in case["candidates"]:
+            if "skipped" in row:
+                console.print(f"{row['name']} {row['skipped']}", soft_wrap=True)
+            if "tunings" in row:
+                console.print(f"{row['name']} is tuned, forward and backward, to {row['tunings']}", soft_wrap=True)
+    if "saved" in report:
+        console.print(f"\nSaved. For auto to follow it, set {Variable.WINNERS}={report['saved']} on every rank.")
+    _show_notes(report, console)
+
+
+def show_machine(report: Report, console: Console, visible: int) -> None:
+    say = partial(console.print, soft_wrap=True)
+    say(", ".join(f"{name} {version}" for name, version in report["versions"].items()))
+    say(f"launcher: {report['launcher'] or 'none'}")
+    say(f"GPUs: {visible} visible, {'with' if report['nvlink'] else 'without'} NVLink", *report["gpus"], sep="\n  ")
+    for name, state in report["backends"].items():
+        say(f"backend {name}: {'yes' if state['usable'] else 'no'}, {state['reason']}")
+    _show_notes(report, console)
+
+
+def _show_notes(report: Report, console: Console) -> None:
+    for key, label, style in (("failures", "FAILED", "bold red"), ("warnings", "WARNING", "bold yellow")):
+        for line in report.get(key, ()):
+            console.print(f"{label}: {line}", style=style, soft_wrap=True)
+
+
+def title_of(case: Report) -> str:
+    return f"{case['name']}, {case['pass']}: {', '.join(f'{name} {size}' for name, size in case['sizes'].items())}"

@@ -1,0 +1,115 @@
+"""What `explain` returns."""
+
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from te_cgemm._src.config.hardware import Hardware
+from te_cgemm._src.tools.explain import pictures, table
+from te_cgemm._src.tools.explain.timeline import IN_KERNEL, Timeline, Transfer
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """A compiled step's collectives and what hides them. All times are modelled, in seconds. `str` gives a table."""
+
+    timeline: Timeline
+    hardware: Hardware
+    memory: Mapping[str, int] = field(default_factory=dict)
+    decisions: Sequence[Mapping[str, Any]] = ()
+    device_bytes: int | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        peak = self.memory.get("peak_bytes", 0)
+        if not self.device_bytes or peak <= self.device_bytes:
+            return []
+        return [
+            f"The step needs {peak / 2**30:.1f} GiB of a device's {self.device_bytes / 2**30:.1f}. It cannot run, and "
+            "XLA gives up overlap to save memory. Use more devices, fewer layers or a smaller batch."
+        ]
+
+    @property
+    def assumptions(self) -> list[str]:
+        share = f"{self.hardware.own_gemm_efficiency:.0%}"
+        text = f"A GEMM that makes its own transfer reaches {share} of a plain one's rate. That has not been measured."
+        return [text] * any(each.kind == IN_KERNEL for each in self.collectives)
+
+    @property
+    def collectives(self) -> list[Transfer]:
+        """In the order of the schedule."""
+        return self.timeline.transfers
+
+    @property
+    def seconds(self) -> float:
+        """The time of the whole step."""
+        return self.timeline.seconds
+
+    @property
+    def exposed_fraction(self) -> float:
+        """The share of the step in which the compute lane waits for the link."""
+        return self.timeline.exposed_seconds / self.seconds if self.seconds else 0.0
+
+    def assert_overlapped(self, max_exposed: float | None = None, *, min_hidden: float | None = None) -> None:
+        """Raise an ``AssertionError`` unless GEMMs hide the layers' ring and in-kernel transfers.
+
+        Args:
+            max_exposed: The largest share of the step that may wait for the link. Without it, a step that has no such
+                transfer fails.
+            min_hidden: The least share of each transfer that must be hidden. It is a half by default. With
+                `max_exposed`, the default asks only that a GEMM runs beside each.
+        """
+        ring = [each for each in self.collectives if each.backend and each.kind in ("collective-permute", IN_KERNEL)]
+        least = min_hidden if min_hidden is not None else 0.5 if max_exposed is None else 0.0
+        if bare := [each.name for each in ring if not each.hidden_behind]:
+            raise AssertionError(f"No GEMM runs beside {', '.join(bare)}.\n{self}")
+        if short := [f"{each.hidden_fraction:.0%} of {each.name}" for each in ring if each.hidden_fraction < least]:
+            raise AssertionError(f"GEMMs hide only {', '.join(short)}, and min_hidden is {least:g}.\n{self}")
+        if max_exposed is None and not ring:
+            raise AssertionError(f"The step has no ring or in-kernel transfer.\n{self}")
+        if max_exposed is not None and self.exposed_fraction > max_exposed:
+            raise AssertionError(f"{self.exposed_fraction:.1%} of the step is exposed, over {max_exposed:.1%}.\n{self}")
+
+    def to_json(self) -> dict[str, Any]:
+        """All that is known, as `te-cgemm explain --json` prints it."""
+        timeline, by_axes = self.timeline, dict.fromkeys(("+".join(each.axes) for each in self.collectives), 0.0)
+        for each in self.collectives:
+            by_axes["+".join(each.axes)] += each.exposed_seconds * each.repeats
+        return {
+            "modelled": True,
+            "warnings": self.warnings,
+            "assumptions": self.assumptions,
+            "hardware": asdict(self.hardware),
+            "seconds": self.seconds,
+            **{f"{lane}_seconds": seconds for lane, seconds in timeline.busy.items()},
+            "exposed_seconds": timeline.exposed_seconds,
+            "exposed_fraction": self.exposed_fraction,
+            "exposed_seconds_by_axes": by_axes,
+            "memory": dict(self.memory),
+            "layers": list(self.decisions),
+            "collectives": [
+                asdict(each) | {"note": each.note, "hidden_fraction": each.hidden_fraction} for each in self.collectives
+            ],
+            "unpriced": dict(timeline.unpriced),
+            "spans": [asdict(span) for span in timeline.spans],
+        }
+
+    def save_timeline(self, path: str | Path, plain: "Explanation | None" = None) -> None:
+        """Write an SVG picture to `path`, above that of `plain` if given."""
+        Path(path).write_text(pictures.to_svg(self._spans(plain)), encoding="utf-8")
+
+    def save_trace(self, path: str | Path, plain: "Explanation | None" = None) -> None:
+        """Write a trace for Perfetto to `path`, with that of `plain` if given."""
+        Path(path).write_text(pictures.to_trace(self._spans(plain)), encoding="utf-8")
+
+    def _spans(self, plain: "Explanation | None") -> dict[str, pictures.Spans]:
+        return pictures.panels(self.to_json(), plain.to_json() if plain else None)
+
+    def __str__(self) -> str:
+        text = io.StringIO()
+        table.show(self.to_json(), Console(file=text, width=160))
+        return text.getvalue()

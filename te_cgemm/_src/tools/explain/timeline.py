@@ -1,0 +1,195 @@
+"""Playing a compiled program on the cost model's lanes. Every time here is modelled, in seconds."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from te_cgemm._src.backends.marks import Mark, Scope
+from te_cgemm._src.backends.work import OWN_GEMM, Work
+from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.config.hardware import Hardware
+from te_cgemm._src.selection.cost import Lanes
+from te_cgemm._src.tools.explain import groups
+from te_cgemm._src.tools.explain.work import is_free, work_of
+from te_cgemm._src.tools.hlo import Computation, Instruction, Module
+
+IN_KERNEL = "in-kernel"  # The kind of a transfer that a GEMM makes itself.
+_TRANSFORMS = re.compile(r"\bjit\([^()]*\)|\w+\(|\)")
+_NOT_LAYERS = frozenset({"shard_map", "while", "body", "checkpoint", "rematted_computation", "closed_call", "remat2"})
+
+
+@dataclass(frozen=True)
+class Span:
+    lane: str  # "compute" or "link"
+    kind: str  # "gemm", "kernel", "loop" or a collective's opcode
+    name: str
+    start: float
+    seconds: float
+
+
+@dataclass
+class Transfer:
+    """One collective. Its bytes and seconds are for one of its `repeats`."""
+
+    name: str
+    kind: str
+    layer: str
+    phase: str  # "forward", "backward" or "recompute"
+    backend: str  # Empty if XLA or the user's code, and not one of our layers, put it there.
+    axes: list[str]
+    bytes: int
+    repeats: int
+    seconds: float
+    exposed_seconds: float = 0.0
+    hidden_behind: list[str] = field(default_factory=list)
+
+    @property
+    def hidden_fraction(self) -> float:
+        """The share of its time that the compute lane does not wait for. It is 0 unless a GEMM runs beside it."""
+        return max(0.0, 1 - self.exposed_seconds / self.seconds) if self.hidden_behind and self.seconds else 0.0
+
+    @property
+    def note(self) -> str:
+        if self.phase == "recompute":
+            return "repeated by remat"
+        if not self.backend and self.kind != "all-reduce":
+            return "resharding outside te_cgemm"
+        return ""
+
+
+@dataclass
+class Timeline:
+    seconds: float = 0.0
+    busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("gemm", "kernel", "link"), 0.0))
+    spans: list[Span] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
+    unpriced: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def exposed_seconds(self) -> float:
+        return sum(transfer.exposed_seconds * transfer.repeats for transfer in self.transfers)
+
+
+def simulate(module: Module, hardware: Hardware, mesh_shape: Mapping[str, int]) -> Timeline:
+    player = _Player(module, hardware, mesh_shape)
+    try:
+        player.play(module.computations[module.entry], repeats=1)
+    except (IndexError, KeyError, ValueError, ZeroDivisionError, OverflowError, MemoryError) as error:
+        raise UsageError(
+            f"The program is damaged at {player.current}, which cannot be read ({error!r}). Dump it again."
+        ) from None
+    return replace(player.timeline, seconds=player.lanes.now)
+
+
+class _Player:
+    def __init__(self, module: Module, hardware: Hardware, mesh_shape: Mapping[str, int]) -> None:
+        self.module, self.lanes, self.mesh_shape = module, Lanes(hardware), mesh_shape
+        self.timeline, self.current = Timeline(), ""
+        self.in_flight: dict[str, tuple[Transfer, float]] = {}
+
+    def play(self, scope: Computation, repeats: int) -> None:
+        for instruction in scope.values():
+            self.current, opcode = instruction.name, instruction.opcode
+            if is_free(instruction):
+                continue
+            if opcode.endswith(("-done", "-update")):
+                self._wait_for(instruction.operands[0])
+            elif opcode in ("while", "call", "conditional"):
+                self._enter(instruction, repeats)
+            elif found := self._collectives_in(instruction, scope):
+                self._transfer(instruction, *found, repeats)
+            elif opcode == "custom-call" and (mark := Mark.read(instruction.op_name)):
+                self._gemm_with_transfer(instruction, mark, scope, repeats)
+            else:
+                self._compute(instruction, scope, repeats)
+
+    def _enter(self, instruction: Instruction, repeats: int) -> None:
+        bodies = [self.module.computations[name] for name in instruction.called]
+        trips = instruction.find(r'"known_trip_count":\{"n":"(\d+)"')
+        if instruction.opcode == "conditional":
+            self.timeline.unpriced["conditional (its longest branch is counted)"] += repeats
+        elif instruction.opcode == "while" and not trips:
+            self.timeline.unpriced["while (unknown trips; one is counted)"] += repeats
+        began = self.lanes.now
+        self.play(max(bodies, key=len), repeats * int(trips or 1))
+        if later := (self.lanes.now - began) * (int(trips or 1) - 1):
+            self._spend(Span("compute", "loop", f"{int(trips) - 1} more trips", self.lanes.now, later))
+
+    def _collectives_in(self, instruction: Instruction, scope: Computation) -> tuple[Instruction, Computation] | None:
+        if instruction.collective:
+            return instruction, scope
+        if instruction.opcode.endswith("-start") or instruction.opcode == "fusion":
+            for body in (self.module.computations[name] for name in instruction.called):
+                for each in body.values():
+                    if each.collective:
+                        return each, body
+        return None
+
+    def _transfer(self, start: Instruction, collective: Instruction, scope: Computation, repeats: int) -> None:
+        kind, group = collective.collective, groups.first_group(collective, self.module.partitions)
+        size = len(group)
+        share = {"all-gather": size - 1, "all-reduce": 2 * (size - 1) / size}.get(kind, (size - 1) / size)
+        wire = int(
+            sum(scope[name].bytes for name in collective.operands) * (1 if kind.startswith("collective") else share)
+        )
+        seconds = self.lanes.hardware.transfer(wire)
+        origin = _origin(collective.op_name or start.op_name)
+        transfer = Transfer(start.name, kind, *origin, groups.axes_of(group, self.mesh_shape), wire, repeats, seconds)
+        self._begin(transfer)
+        if not start.opcode.endswith("-start") or '"is_sync":true' in start.attributes:
+            self._wait_for(start.name)
+
+    def _gemm_with_transfer(self, call: Instruction, mark: Mark, scope: Computation, repeats: int) -> None:
+        lanes, names = self.lanes, list(self.mesh_shape)
+        axes, seconds = [names[i] for i in mark.axes if i < len(names)], mark.sent_bytes / lanes.hardware.link_bandwidth
+        transfer = Transfer(call.name, IN_KERNEL, *_origin(call.op_name), axes, mark.sent_bytes, repeats, seconds)
+        self._begin(transfer)
+        # XLA lines the ranks up with a kernel of its own. Some tiles run with the link idle, and the rest beside it.
+        gemm = Work(work_of(call, scope, self.module).traffic, mark.flops, mark.operand_bits, kind=OWN_GEMM)
+        self._run(call.name, "gemm", lanes.hardware.kernel_latency + lanes.price(gemm), repeats)
+        lone = lanes.price(gemm._replace(traffic=0, flops=mark.lone_flops))
+        self.in_flight[call.name] = (transfer, lanes.link_free_at + lone)
+        self._wait_for(call.name)
+
+    def _begin(self, transfer: Transfer) -> None:
+        ends = self.lanes.send(transfer.seconds)
+        self.timeline.transfers.append(transfer)
+        self.timeline.spans.append(
+            Span("link", transfer.kind, transfer.name, ends - transfer.seconds, transfer.seconds)
+        )
+        self.timeline.busy["link"] += transfer.seconds * transfer.repeats
+        self.in_flight[transfer.name] = (transfer, ends)
+
+    def _wait_for(self, name: str) -> None:
+        if name in self.in_flight:
+            transfer, ends = self.in_flight.pop(name)
+            transfer.exposed_seconds = self.lanes.wait_until(ends)
+
+    def _compute(self, instruction: Instruction, scope: Computation, repeats: int) -> None:
+        work = work_of(instruction, scope, self.module)
+        if work.unpriced:
+            self.timeline.unpriced[work.unpriced] += repeats
+        self._run(instruction.name, "gemm" if work.flops else "kernel", self.lanes.price(work), repeats)
+
+    def _run(self, name: str, kind: str, seconds: float, repeats: int) -> None:
+        for transfer, ends in self.in_flight.values() if kind == "gemm" else ():
+            if self.lanes.now < ends or not transfer.hidden_behind:
+                transfer.hidden_behind.append(name)
+        self.timeline.busy[kind] += seconds * repeats
+        self._spend(Span("compute", kind, name, self.lanes.now, seconds))
+
+    def _spend(self, span: Span) -> None:
+        self.timeline.spans.append(span)
+        self.lanes.now += span.seconds
+
+
+def _origin(op_name: str) -> tuple[str, str, str]:
+    """The layer, phase and backend, from the name stack that JAX leaves on an instruction."""
+    scope = Scope.read(op_name)
+    path = _TRANSFORMS.sub("", op_name.partition(str(scope))[0] if scope else op_name.rpartition("/")[0])
+    names = [name for name in dict.fromkeys(path.split("/")) if name and name not in _NOT_LAYERS]
+    phase = scope.direction if scope else "backward" if "transpose(" in op_name else "forward"
+    if "rematted_computation" in op_name and not (scope and phase == "backward"):
+        phase = "recompute"
+    return "/".join([*names, scope.op] if scope else names), phase, scope.backend if scope else ""

@@ -1,0 +1,40 @@
+"""Flags are declared once, as the fields of a dataclass. They keep the spellings of Transformer Engine's tests."""
+
+import dataclasses
+import enum
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from te_cgemm._src import backends
+
+if TYPE_CHECKING:
+    Backend = str
+    Dtype = str
+    CheckedLayer = str
+else:
+
+    def _choices(names: Iterable[str]) -> type:  # Typer cannot repeat a flag whose type is a Literal.
+        return enum.StrEnum("Choice", {name: name for name in names})
+
+    Backend = _choices((backends.AUTO, *backends.LISTED))
+    Dtype = _choices(("bfloat16", "float16", "float32"))
+    CheckedLayer = _choices(("dense", "gemm", "layernorm_dense", "layernorm_mlp"))
+
+
+def flag(text: str, *names: str, panel: str | None = None, **settings: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
+
+
+def size(text: str) -> Any:
+    return flag(text, panel="Sizes", min=1)
+
+
+def spelled(flags: Any) -> dict[str, Any]:
+    """A dataclass of flags by their names on the command line."""
+    return {f"--{name.replace('_', '-')}": value for name, value in dataclasses.asdict(flags).items()}
+
+
+Json = Annotated[bool, flag("Print one JSON document instead of a table.", "--json")]
+Timeout = Annotated[float, flag("Seconds for the ranks to join, and for each case.", panel="Job", min=0.001)]

@@ -1,0 +1,1 @@
+"""Whole models and their training step, for the benchmark and the examples."""

@@ -1,0 +1,149 @@
+"""What `check`, `bench` and `explain` are asked to run. This imports no JAX, so that nonsense is refused at once."""
+
+import abc
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.tools.flags import Backend, CheckedLayer, Dtype, flag, size
+from te_cgemm._src.tools.models.shapes import DEEP, PRESETS, Shapes, require_multiples
+
+MLP = "layernorm_mlp"
+Recipe = Literal["Float8CurrentScaling", "DelayedScaling", "MXFP8BlockScaling"]
+Collective = Literal["all_gather", "reduce_scatter"]
+
+
+@dataclass(frozen=True)
+class Request(abc.ABC):
+    """None leaves the choice to the platform."""
+
+    collective_type: Annotated[Collective | None, flag("Only the dense layer with this collective.")] = None
+    quantize_recipe: Annotated[Recipe | None, flag("Run the GEMMs in FP8.")] = None
+    tensor_parallel_size: Annotated[int | None, size("The TPSP size. DP takes the other devices.")] = None
+    enable_data_parallel: Annotated[bool, flag("Insist on DP of 2 or more.", "--enable-data-parallel")] = False
+    batch_size: Annotated[int | None, size("The global batch.")] = None
+    seq_len: Annotated[int | None, size("Tokens in a sequence.")] = None
+    hidden_in: Annotated[int | None, size("Input features.")] = None
+    hidden_out: Annotated[int | None, size("Output features, or the MLP's inner features.")] = None
+
+    @abc.abstractmethod
+    def shapes(self, devices: int, platform: str) -> Shapes:
+        """Raises if they do not suit the mesh."""
+
+    def mesh(self, devices: int) -> tuple[int, int | None, int]:
+        """The DP, FSDP and TPSP sizes. Only a model has an FSDP axis."""
+        dp, tpsp = self._split(devices, self.tensor_parallel_size)
+        return dp, None, tpsp
+
+    def bytes_per_device(self, devices: int, platform: str) -> int:
+        """A generous estimate of a layer's peak: the reference, ours and the operands, much of it in float32."""
+        (dp, _, tpsp), s = self.mesh(devices), self.shapes(devices, platform)
+        return int(4 * s.batch / dp * s.sequence * (s.hidden + s.ffn) * (1 + 2 / tpsp) + 24 * s.hidden * s.ffn / tpsp)
+
+    def _kinds(self, functions: Sequence[str]) -> list[str]:
+        """The layers of the catalogue, such as "dense-all_gather"."""
+        ops = [self.collective_type] if self.collective_type else ["all_gather", "reduce_scatter"]
+        functions = functions or ["dense", *[MLP] * (not self.collective_type)]
+        return list(dict.fromkeys(MLP if name == MLP else f"{name}-{op}" for name in functions for op in ops))
+
+    def _split(self, devices: int, tpsp: int | None) -> tuple[int, int]:
+        if tpsp is None:
+            tpsp = devices // 2 if devices % 2 == 0 and (devices >= 4 or self.enable_data_parallel) else devices
+        if devices % tpsp:
+            sizes = ", ".join(str(each) for each in range(1, devices + 1) if devices % each == 0)
+            raise UsageError(
+                f"--tensor-parallel-size {tpsp} does not divide the {devices} devices. Give one of {sizes}."
+            )
+        if self.enable_data_parallel and tpsp == devices:
+            raise UsageError(f"--enable-data-parallel: TP takes all {devices} devices. Lower --tensor-parallel-size.")
+        return devices // tpsp, tpsp
+
+
+@dataclass(frozen=True)
+class CheckRequest(Request):
+    layer: Annotated[list[CheckedLayer] | None, flag("May be repeated. Default: dense and layernorm_mlp.")] = None
+    backend: Annotated[list[Backend] | None, flag("May be repeated. Default: all that auto may pick here.")] = None
+    dtype: Annotated[list[Dtype] | None, flag("May be repeated. Default: bfloat16.")] = None
+    seed: Annotated[int, flag("Chooses the operands and cotangents.", min=0)] = 0
+
+    @property
+    def kinds(self) -> list[str]:
+        return self._kinds(self.layer or ())
+
+    def shapes(self, devices: int, platform: str) -> Shapes:
+        dp, _, tpsp = self.mesh(devices)
+        # On CPU no two sizes are equal, so that a transpose cannot hide. On GPU they are Transformer Engine's.
+        unit = tpsp * (32 if self.quantize_recipe else 16)
+        usual = PRESETS["te"] if platform == "gpu" else Shapes(3 * unit, 5 * unit, 4, 32 * tpsp)
+        hidden = self.hidden_in or _rounded_up(usual.hidden, tpsp)
+        ffn = self.hidden_out or _rounded_up(usual.ffn, tpsp)
+        batch = self.batch_size or _rounded_up(usual.batch, dp)
+        scatters = [kind.endswith("reduce_scatter") for kind in self.kinds]
+        require_multiples("DP", dp, batch_size=batch)
+        require_multiples("TP", tpsp, hidden_in=hidden * any(scatters), hidden_out=ffn * (not all(scatters)))
+        return Shapes(hidden, ffn, batch, self.seq_len or _rounded_up(usual.sequence, tpsp), gated=True)
+
+
+@dataclass(frozen=True)
+class SpeedRequest(Request):
+    """For `bench` and `explain`."""
+
+    layer: Annotated[Literal["dense", "layernorm_mlp"] | None, flag("Default: bench both, explain the MLP.")] = None
+    model: Annotated[Literal["gpt", "deep"] | None, flag("A whole training step, and not single layers.")] = None
+    dtype: Annotated[Literal["bfloat16", "float16", "float32"], flag("Of the activations.")] = "bfloat16"
+    preset: Annotated[str | None, flag(f"Start from these sizes: {', '.join(PRESETS)}.", panel="Sizes")] = None
+    fsdp_size: Annotated[int | None, size("The FSDP size, with --model.")] = None
+    layers: Annotated[int | None, size("The model's depth.")] = None
+
+    def __post_init__(self) -> None:
+        if self.preset not in (None, *PRESETS):
+            raise UsageError(f"--preset is {self.preset!r}: give one of {', '.join(PRESETS)}.")
+        for name in ("layer", "collective_type", "quantize_recipe") if self.model else ("fsdp_size", "layers"):
+            if getattr(self, name) is not None:
+                only = "without" if self.model else "with"
+                raise UsageError(f"--{name.replace('_', '-')} works only {only} --model. Leave it out.")
+
+    @property
+    def kinds(self) -> list[str]:
+        return self._kinds([self.layer] if self.layer else [])
+
+    def mesh(self, devices: int) -> tuple[int, int | None, int]:
+        """Layers take one TPSP group unless told otherwise, and models shard their parameters."""
+        tpsp = self.tensor_parallel_size
+        if tpsp is None and self.model == "deep":
+            tpsp = 1
+        elif tpsp is None and not self.enable_data_parallel and (self.fsdp_size or not self.model):
+            tpsp = max(1, devices // (self.fsdp_size or 1))
+        rest, tpsp = self._split(devices, tpsp)
+        if not self.model:
+            return rest, None, tpsp
+        if rest % (fsdp := self.fsdp_size or (max(1, rest // 2) if self.enable_data_parallel else rest)):
+            raise UsageError(f"--fsdp-size {fsdp} does not divide the {rest} groups of TP {tpsp}. Give one that does.")
+        return rest // fsdp, fsdp, tpsp
+
+    def shapes(self, devices: int, platform: str) -> Shapes:
+        _, fsdp, tpsp = self.mesh(devices)
+        usual = PRESETS[self.preset or ("tiny" if platform == "cpu" else "gpt2" if self.model else "te")]
+        usual = DEEP if self.model == "deep" else usual
+        batch = self.batch_size or _rounded_up(usual.batch, devices // tpsp)
+        s = usual.overridden(
+            batch=batch, sequence=self.seq_len, hidden=self.hidden_in, ffn=self.hidden_out, layers=self.layers
+        )
+        s.require_fit(devices // tpsp, tpsp)
+        require_multiples("FSDP", fsdp or 1, hidden_in=s.hidden)
+        if self.model == "gpt" and s.kv_heads % tpsp:
+            raise UsageError(f"The model has {s.kv_heads} KV heads: give a --tensor-parallel-size that divides that.")
+        return s
+
+    def bytes_per_device(self, devices: int, platform: str) -> int:
+        (dp, fsdp, tpsp), s = self.mesh(devices), self.shapes(devices, platform)
+        if fsdp is None:
+            return super().bytes_per_device(devices, platform)
+        state, saved = 16 * s.hidden * (4 * s.hidden + 2 * s.ffn), 4 * s.batch // dp * s.sequence * (s.hidden + s.ffn)
+        return s.layers * (state + saved) // (fsdp * tpsp)
+
+
+def _rounded_up(length: int, parts: int) -> int:
+    return math.ceil(length / parts) * parts

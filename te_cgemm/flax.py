@@ -1,0 +1,6 @@
+"""Linen layers with the arguments, parameters and results of Transformer Engine's."""
+
+from te_cgemm._src.modules.linen import DenseGeneral, LayerNormDenseGeneral, LayerNormMLP
+from te_cgemm._src.partition.logical import extend_logical_axis_rules
+
+__all__ = ["DenseGeneral", "LayerNormDenseGeneral", "LayerNormMLP", "extend_logical_axis_rules"]

@@ -1,1 +1,0 @@
-"""FP8: scaling tensors, and the GEMMs on the results."""

@@ -1,0 +1,26 @@
+import jax
+import pytest
+from modelled import CUBLAS, LAYERS, explained, tpsp_transfers
+
+import te_cgemm as te
+from te_cgemm._src.backends.ring import backend as ring
+
+pytestmark = pytest.mark.h100
+
+
+@pytest.mark.parametrize("options", [CUBLAS, None], ids=["cublas", "no_flags"])
+@pytest.mark.parametrize(("name", "rings"), list(zip(LAYERS, (3, 2, 5, 5), strict=True)))
+def test_the_ring_hides_every_transfer(name, rings, options):
+    kind, preset, dp, tpsp, *_ = LAYERS[name]
+    with te.use_backend("ring"):
+        explanation = explained(kind, preset, dp, tpsp, True, options=options)
+    explanation.assert_overlapped()
+    assert [each.kind for each in tpsp_transfers(explanation)] == ["collective-permute"] * rings * (tpsp - 1)
+
+
+def test_without_its_fences_the_ring_is_found_out(monkeypatch):
+    monkeypatch.setattr(ring, "fence", lambda values: values)
+    jax.clear_caches()
+    with te.use_backend("ring"), pytest.raises(AssertionError, match="No GEMM runs beside"):
+        explained("dense-all_gather", "te", 2, 4, True).assert_overlapped()
+    jax.clear_caches()

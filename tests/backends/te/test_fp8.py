@@ -1,0 +1,117 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import transformer_engine.jax as theirs
+from layers import AG, RS, mesh_of, normal
+from transformer_engine.common import recipe as their_recipes
+
+import te_cgemm as te
+from te_cgemm._src.fp8.quantizer import largest_magnitude
+
+pytestmark = [pytest.mark.te, pytest.mark.usefixtures("blackwell")]
+RECIPES = {
+    "current": their_recipes.Float8CurrentScaling(),
+    "delayed": their_recipes.DelayedScaling(margin=1, amax_history_len=4),
+    "mxfp8": their_recipes.MXFP8BlockScaling(),
+}
+each_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+BASE = normal(0, (64, 96))
+CORNER = np.indices(BASE.shape).sum(0) == 0
+TENSORS = {
+    "usual": BASE,
+    "zeros": 0 * BASE,
+    **{str(value): np.where(CORNER, value, BASE) for value in (1e30, np.inf, np.nan)},
+}
+
+
+def both(recipe):
+    return theirs.autocast(True, recipe, theirs.MeshResource()), te.autocast(True, recipe)
+
+
+@each_recipe
+@pytest.mark.parametrize("role", ["x", "dgrad"])
+@pytest.mark.parametrize("name", TENSORS)
+def test_quantized_values_and_scales_are_equal(recipe, role, name):
+    x = jnp.asarray(TENSORS[name], jnp.float32)
+    with both(recipe)[0], both(recipe)[1]:
+        original, ours = (
+            getattr(factory.create_set(), role) for factory in (theirs.quantize.QuantizerFactory, te.QuantizerFactory)
+        )
+    for dim in (0, 1) if ours.by_block else (1,):
+        expected = original.quantize(x, is_rowwise=dim == 1, is_colwise=dim == 0)
+        if ours.by_block:
+            values, scales = ours.cast_blocks(x, dim)
+            expected_scales = expected.scale_inv.view(jnp.uint8)
+            if name == "nan":  # 255 is the scale that means NaN. TE's JAX code rounds it up, and it wraps to 0.
+                assert (scales[0, 0], jnp.isnan(values[0, 0]), jnp.isnan(expected.data[0, 0])) == (255, True, True)
+                values, expected.data, scales, expected_scales = (
+                    each[:, 1:] if dim == 0 else each[1:] for each in (values, expected.data, scales, expected_scales)
+                )
+        else:
+            scale = ours.scale_for(largest_magnitude(x))
+            values, scales, expected_scales = ours.cast(x, scale), 1 / scale, expected.scale_inv[0]
+        assert values.dtype == expected.data.dtype
+        np.testing.assert_array_equal(scales, expected_scales)
+        if (
+            name == "zeros"
+        ):  # TE's JAX code divides a block of zeros by a subnormal, which CPUs flush. Its kernels give 0.
+            assert not values.astype(float).any()
+        else:
+            np.testing.assert_array_equal(values.astype(float), expected.data.astype(float))
+
+
+def step(layer, variables, x):
+    y, pull_back = jax.vjp(lambda *args: jax.tree.leaves(layer.apply(*args))[0], variables, x)
+    return y, *pull_back(jnp.asarray(normal(9, y.shape)))
+
+
+@each_recipe
+@pytest.mark.parametrize(
+    ("name", "collective"),
+    [
+        ("DenseGeneral", {"collective_op": AG.forward}),
+        ("DenseGeneral", {"collective_op": RS.forward}),
+        ("LayerNormMLP", {"collective_gemm": True}),
+    ],
+    ids=["all_gather", "reduce_scatter", "mlp"],
+)
+def test_results_are_far_closer_to_tes_than_those_are_to_float32(recipe, name, collective):
+    original, ours, x = (
+        getattr(theirs.flax, name)(128),
+        getattr(te.flax, name)(128, **collective),
+        jnp.asarray(normal(0, (2, 64, 64))),
+    )
+    with both(recipe)[0]:
+        variables = nn.unbox(original.init(jax.random.key(0), x))
+        expected = step(original, variables, x)
+    exact = step(original, {"params": variables["params"]}, x)
+    with both(recipe)[1], jax.set_mesh(mesh_of(2, 2)):
+        actual = jax.jit(step, static_argnums=0)(ours, variables, x)
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    actual, expected, exact = (jax.tree.leaves((y, grads["params"], dx)) for y, grads, dx in (actual, expected, exact))
+    for a, b, c in zip(actual, expected, exact, strict=True):
+        assert np.linalg.norm(np.asarray(a) - b) <= max(np.linalg.norm(b - c) / 4, 1e-6 * np.linalg.norm(c))
+
+
+@pytest.mark.parametrize("algorithm", ["max", "most_recent"])
+def test_delayed_scalings_state_matches_over_ten_steps(algorithm):
+    recipe = their_recipes.DelayedScaling(margin=1, amax_history_len=4, amax_compute_algo=algorithm)
+    original, ours = theirs.flax.DenseGeneral(128), te.flax.DenseGeneral(128, collective_op=AG.forward)
+    with both(recipe)[0]:
+        expected = actual = nn.unbox(original.init(jax.random.key(0), jnp.ones((2, 64, 64))))
+    for number, scale in enumerate([1, 50, 2, 0, 0.1, np.inf, 3, 0.2, 0.3, 7]):
+        x = jnp.asarray(normal(number, (2, 64, 64)) * scale)
+        with both(recipe)[0]:
+            expected = theirs.update_collections({"fp8_metas": step(original, expected, x)[1]["fp8_metas"]}, expected)
+        with both(recipe)[1], jax.set_mesh(mesh_of(2, 2)):
+            state = jax.jit(step, static_argnums=0)(ours, actual, x)[1]["fp8_metas"]
+        actual = te.update_collections({"fp8_metas": state}, actual)
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-6), actual, expected)
+
+
+def test_recipes_and_options_that_we_lack_raise():
+    for recipe in (their_recipes.NVFP4BlockScaling(), their_recipes.Float8CurrentScaling(use_power_2_scales=True)):
+        with pytest.raises(NotImplementedError, match=type(recipe).__name__), te.autocast(True, recipe):
+            pass

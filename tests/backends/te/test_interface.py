@@ -1,0 +1,122 @@
+import dataclasses
+import inspect
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import transformer_engine.jax as theirs
+from layers import AG, DP, RS, TP, assert_close, mesh_of, normal
+from models import step_of
+from transformer_engine.jax import cpp_extensions, dense, layernorm_dense, layernorm_mlp, sharding
+
+import te_cgemm as te
+
+pytestmark = pytest.mark.te
+
+FUNCTIONS = [
+    dense.dense,
+    cpp_extensions.gemm,
+    layernorm_dense.layernorm_dense,
+    layernorm_mlp.layernorm_mlp,
+    theirs.autocast,
+    theirs.fp8_autocast,
+]
+LAYERS = ["DenseGeneral", "LayerNormDenseGeneral", "LayerNormMLP"]
+PLAIN = ["gelu", "silu", "relu", "quick_gelu", "squared_relu"]
+ACTIVATIONS = [(name,) for name in PLAIN] + [(name, "linear") for name in [*PLAIN, "sigmoid"]]
+ACTIVATIONS += [("clamped_silu", "clamped_linear"), ("linear", "silu")]
+NORMS = [{"layernorm_type": "rmsnorm"}, {}, {"zero_centered_gamma": True}, {"enable_layernorm": False}]
+
+
+def comparable(default):
+    """Defaults that are the libraries' own objects compare by what they mean."""
+    if isinstance(default, tuple):
+        return tuple(map(comparable, default))
+    return (
+        [comparable(each) for each in vars(default).values()]
+        if dataclasses.is_dataclass(type(default))
+        else getattr(default, "name", default)
+    )
+
+
+def leading_arguments(function, count=None):
+    found = [
+        each for each in inspect.signature(function).parameters.values() if each.kind is each.POSITIONAL_OR_KEYWORD
+    ]
+    return [(each.name, comparable(each.default)) for each in found if each.name not in ("parent", "name")][:count]
+
+
+@pytest.mark.parametrize(
+    ("ours", "original"),
+    [
+        (getattr(te, function.__name__), function)
+        for function in [*FUNCTIONS, theirs.MeshResource, theirs.update_collections]
+    ]
+    + [(getattr(te.flax, name), getattr(theirs.flax, name)) for name in LAYERS],
+    ids=lambda each: each.__name__,
+)
+def test_arguments_have_the_same_order_and_defaults(ours, original):
+    expected = leading_arguments(original)
+    assert leading_arguments(ours, len(expected)) == expected
+
+
+def test_logical_axis_rules_are_the_same():
+    names = {"dp_resource": DP, "tpsp_resource": TP}
+    with (
+        mesh_of(2, 4),
+        te.autocast(mesh_resource=te.MeshResource(**names)),
+        theirs.autocast(mesh_resource=theirs.MeshResource(**names)),
+    ):
+        assert dict(te.flax.extend_logical_axis_rules([("a", DP)])) == dict(
+            theirs.flax.extend_logical_axis_rules([("a", DP)])
+        )
+    constants = [name for name in vars(sharding) if name.endswith("_AXES")]
+    assert [getattr(te.sharding, name) for name in constants] == [getattr(sharding, name) for name in constants]
+
+
+CASES = [
+    ("DenseGeneral", {"features": (4, 6)}, {"collective_op": AG.forward}),
+    ("DenseGeneral", {"features": 24, "use_bias": False}, {"collective_op": RS.forward}),
+    *[
+        (
+            "LayerNormDenseGeneral",
+            {"features": 24, "depth_scaling": 3, "return_layernorm_output": True, **norm},
+            {"collective_op": AG.forward},
+        )
+        for norm in NORMS
+    ],
+    *[
+        (
+            "LayerNormMLP",
+            {"intermediate_dim": 48, "use_bias": True, "activations": activations, **norm},
+            {"collective_gemm": True},
+        )
+        for activations in ACTIVATIONS
+        for norm in (NORMS if activations == ("gelu",) else NORMS[:2])
+    ],
+]
+
+
+@pytest.mark.parametrize(("name", "options", "collective"), CASES)
+def test_a_te_checkpoint_gives_the_same_outputs_and_gradients(name, options, collective):
+    original, ours = getattr(theirs.flax, name)(**options), getattr(te.flax, name)(**options, **collective)
+    x, key = jnp.asarray(normal(0, (4, 8, 32))), jax.random.key(0)
+    variables, own = original.init(key, x), ours.init(key, x)
+    assert jax.tree.structure(own) == jax.tree.structure(variables)
+    jax.tree.map(np.testing.assert_array_equal, own, variables)
+    variables = jax.tree.map(lambda a: a + normal(a.size, a.shape, scale=0.4), nn.unbox(variables))
+
+    def results(layer):
+        def apply(variables, x):
+            return (
+                jnp.concatenate([each.reshape(4, 8, -1) for each in jax.tree.leaves(layer.apply(variables, x))], -1)
+                / 100
+            )
+
+        return jax.jit(step_of(apply))(variables, x)
+
+    expected = results(original)
+    with jax.set_mesh(mesh_of(2, 2)):
+        jax.tree.map(lambda a, b: assert_close(a, b, 2e-5), results(ours), expected)

@@ -1,0 +1,48 @@
+import re
+import shlex
+import sys
+
+import pytest
+import typer.main
+from jobs import CLI, ROOT
+from manual import GUIDE, PAGES, before_and_after, blocks, script_of
+
+from te_cgemm._src.tools import commands as cli
+
+
+def run_on_eight_devices(jobs, script):
+    job = jobs.run(sys.executable, "-c", script, JAX_NUM_CPU_DEVICES="8")
+    assert job.status == 0, job.text
+
+
+@pytest.mark.slow
+def test_the_readmes_example_on_four_ranks(jobs):
+    (jobs.folder / "example.py").write_text(script_of(ROOT / "README.md"))
+    job = jobs.run(*CLI, "run", "-n", 4, "example.py")
+    assert (job.status, job.stdout.count("d_kernel")) == (0, 4), job.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [0, 1], ids=["linen", "nnx"])
+def test_the_guides_changes_leave_the_result_as_it_was(jobs, number):
+    run_on_eight_devices(jobs, before_and_after(blocks(GUIDE, "diff")[number]))
+
+
+@pytest.mark.slow
+def test_the_other_examples(jobs):
+    pages = [ROOT / f"docs/{name}.md" for name in ("layers", "fp8", "transformer-engine", "training")]
+    run_on_eight_devices(jobs, "\n".join(map(script_of, pages)))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_commands_and_links_exist(page):
+    commands = typer.main.get_command(cli.app).commands
+    for line in re.findall(r"te-cgemm (\w.*)", "\n".join(blocks(page, "sh"))):
+        name, *arguments = shlex.split(line, comments=True)
+        known = {flag for parameter in commands[name].params for flag in parameter.opts}
+        own = arguments[: next((i for i, each in enumerate(arguments) if each.endswith(".py")), None)]
+        assert {each for each in own if each.startswith("-")} <= known, line
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        text = (page.parent / (target or page.name)).read_text(encoding="utf-8")
+        headings = [re.sub(r"[^\w -]", "", each) for each in re.findall(r"^#+ (.*)", text, re.M)]
+        assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]

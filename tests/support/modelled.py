@@ -1,0 +1,24 @@
+"""Built-in layers, compiled for H100s and priced."""
+
+import te_cgemm as te
+from te_cgemm._src.tools.layers import Layer
+from te_cgemm.models.shapes import PRESETS
+
+CUBLAS = {"xla_gpu_enable_triton_gemm": False}
+# The layer, its preset, DP and TPSP, and the least speed-ups of the forward pass and of both passes.
+LAYERS = {
+    "dense_all_gather": ("dense-all_gather", "te", 2, 4, 1.45, 1.15),
+    "dense_reduce_scatter": ("dense-reduce_scatter", "te", 2, 4, 1.28, 1.30),
+    "llama3_70b_mlp": ("layernorm_mlp", "llama3-70b", 1, 8, 1.28, 1.16),
+    "gpt3_175b_mlp": ("layernorm_mlp", "gpt3-175b", 1, 8, 1.38, 1.16),
+}
+
+
+def explained(kind, shapes, dp, tpsp, backward, collective=True, options=CUBLAS, dtype="bfloat16"):
+    mesh = te.make_mesh(dp, tpsp, devices=te.h100_devices(dp * tpsp))
+    workload = Layer(kind, PRESETS.get(shapes, shapes), dtype, mesh, backward)
+    return te.explain(workload.step(collective), workload.operand_types, compiler_options=options)
+
+
+def tpsp_transfers(explanation):
+    return [each for each in explanation.collectives if each.backend and each.kind != "all-reduce"]

@@ -1,0 +1,61 @@
+import json
+
+import pytest
+from jobs import CLI, SUPPORT
+
+pytestmark = pytest.mark.slow
+
+QUICK = ["--rounds", 2, "--json"]
+
+
+def test_bench_saves_a_winner_that_auto_then_follows(jobs):
+    layer = ["--collective-type", "reduce_scatter", "-n", 2]
+    job = jobs.run(*CLI, "bench", *layer, *QUICK, "--save", "winners.json", "--plot", "plot.svg")
+    report = json.loads(job.stdout)
+    rows = {row["name"]: row for row in report["cases"][1]["candidates"]}
+    assert list(rows) == ["gemm alone", "collective alone", "plain", "xla", "ring", "ring-bulk", "auto"]
+    assert rows["ring"]["speedup"] == rows["plain"]["seconds"] / rows["ring"]["seconds"]
+    assert "show nothing about overlap" in report["warnings"][0]
+    assert "ring-bulk" in (jobs.folder / "plot.svg").read_text()
+    (saved,) = json.loads((jobs.folder / "winners.json").read_text())["winners"]
+    assert saved["seconds"] == min(row["seconds"] for name, row in rows.items() if "alone" not in name)
+    explained = jobs.run(*CLI, "explain", *layer, "--json", TE_CGEMM_WINNERS=str(jobs.folder / "winners.json"))
+    (decision,) = json.loads(explained.stdout)["layers"]
+    assert ([[decision["forward"], decision["backward"]]], "saved benchmark" in decision["reason"]) == (
+        saved["backends"],
+        True,
+    )
+
+
+def test_a_wrong_candidate_is_not_timed(jobs):
+    arguments = ["bench", "--collective-type", "reduce_scatter", "--backend", "ring", *QUICK]
+    job = jobs.run(*CLI, "run", "-n", 2, SUPPORT / "faults.py", "mean_for_sum", *arguments)
+    row = json.loads(job.stdout.removeprefix("[rank 0] "))["cases"][0]["candidates"][-1]
+    assert (job.status, row["name"], "wrong" in row, "seconds" in row) == (1, "ring", True, False)
+
+
+def test_the_single_gpu_mode_compares_with_whole_gemms(jobs):
+    report = json.loads(jobs.run(*CLI, "bench", "--single-gpu", "--layer", "layernorm_mlp", *QUICK).stdout)
+    assert (report["processes"], report["mesh"]["tensor_sequence"], report["transfers_left_out"]) == (1, 8, True)
+    gemms, *others = report["cases"][1]["candidates"]
+    assert [row["name"] for row in others] == ["ring", "ring-bulk", "auto"]
+    assert [row["cost"] for row in others] == [row["seconds"] / gemms["seconds"] for row in others]
+
+
+@pytest.mark.parametrize(("model", "peak", "status"), [("gpt", 1e6, 1), ("deep", 1e-9, 0)])
+def test_a_whole_step_and_its_utilization_gate(jobs, model, peak, status):
+    files = ["--dump-hlo", "hlo", "--profile", "trace", "--layers", 2]
+    job = jobs.run(
+        *CLI, "bench", "--model", model, "-n", 2, "--peak-tflops", peak, "--min-utilization", 0.5, *files, *QUICK
+    )
+    report = json.loads(job.stdout)
+    on, _ = report["cases"][0]["candidates"]
+    assert job.status == status, job.text
+    assert on["utilization"] == pytest.approx(report["flops_per_step"] / 2 / on["seconds"] / 1e12 / peak)
+    assert list((jobs.folder / "trace").rglob("*.xplane.pb"))
+    assert jobs.run(*CLI, "explain", "--hlo", "hlo/collectives-on.after_optimizations.txt").status == 0
+
+
+def test_doctor(jobs):
+    report = json.loads(jobs.run(*CLI, "doctor", "--json").stdout)
+    assert (report["backends"]["ring"]["usable"], "jax" in report["versions"]) == (True, True)

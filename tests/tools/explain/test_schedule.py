@@ -1,0 +1,137 @@
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jobs import SUPPORT
+
+from te_cgemm import Hardware
+from te_cgemm._src.tools import hlo
+from te_cgemm._src.tools.explain import groups
+from te_cgemm._src.tools.explain.explanation import Explanation
+from te_cgemm._src.tools.explain.timeline import simulate
+from te_cgemm.errors import UsageError
+
+TEXT = (SUPPORT / "schedule.hlo").read_text()
+
+
+def play(text):
+    return simulate(hlo.parse(text.splitlines()), Hardware(), {"data": 2, "tensor": 2})
+
+
+def test_a_schedule_priced_by_hand():
+    timeline = play(TEXT)
+    gemm, transfer = 3e-6 + 2 * 1024 * 4096**2 / 780e12, 35e-6 + 2**23 / 300e9
+    (permute,) = timeline.transfers
+    assert (permute.layer, permute.axes, permute.repeats, permute.hidden_behind) == (
+        "up/all_gather",
+        ["tensor"],
+        3,
+        ["gemm"],
+    )
+    assert timeline.exposed_seconds == pytest.approx(3 * (transfer - gemm))
+    assert timeline.seconds == pytest.approx(3 * transfer + 3e-6 + 2**24 / 3e12)
+    assert timeline.unpriced == {"__cudnn$fmha": 1}
+
+
+def test_a_gemm_that_is_far_shorter_than_the_transfer_beside_it_does_not_hide_it():
+    def explained(**figures):
+        hardware = Hardware(**figures)
+        return Explanation(simulate(hlo.parse(TEXT.splitlines()), hardware, {}), hardware)
+
+    explained().assert_overlapped()
+    slow_link = explained(link_bandwidth=2e9)
+    assert slow_link.collectives[0].hidden_behind == ["gemm"]
+    with pytest.raises(AssertionError, match="GEMMs hide only 1% of"):
+        slow_link.assert_overlapped()
+    with pytest.raises(AssertionError, match="hide only 75% of"):
+        explained().assert_overlapped(max_exposed=1, min_hidden=0.8)
+
+
+@given(st.integers(0, len(TEXT.rstrip()) - 1))
+def test_every_truncation_is_refused(length):
+    with pytest.raises(UsageError, match="after_optimizations"):
+        play(TEXT[:length])
+
+
+@given(st.integers(0, len(TEXT)), st.integers(0, 30), st.text("%(){}[],= 019abf\n", max_size=5))
+def test_damage_gives_a_result_or_a_clear_error(start, length, insert):
+    try:
+        outcome = play(TEXT[:start] + insert + TEXT[start + length :]).seconds >= 0
+    except UsageError as error:
+        outcome = "dump" in str(error).lower()
+    assert outcome
+
+
+SHAPES = st.lists(
+    st.tuples(
+        st.sampled_from(["bf16", "f32", "f8e4m3fn", "pred"]), st.lists(st.integers(0, 999), max_size=3).map(tuple)
+    ),
+    min_size=1,
+)
+
+
+@given(SHAPES, st.from_regex(r"[a-z][\w.-]{0,9}", fullmatch=True).filter(str.isascii), st.sampled_from(["", "%"]))
+def test_instructions_round_trip(shapes, name, sigil):
+    written = ", ".join(f"/*index=1*/{dtype}[{','.join(map(str, dims))}]{{0:T(8,128)}}" for dtype, dims in shapes)
+    lines = [
+        f"  {sigil}P = f32[] parameter(0)",
+        f'  ROOT {sigil}{name} = ({written}) copy({sigil}P), metadata={{op_name="f(x"}}',
+    ]
+    parsed = hlo.parse(["HloModule m, is_scheduled=true", "ENTRY e () -> f32[] {", *lines, "}"]).computations["e"][name]
+    assert ([(each.dtype, each.dims) for each in parsed.shapes], parsed.opcode, parsed.operands) == (
+        shapes,
+        "copy",
+        ("P",),
+    )
+
+
+@pytest.mark.parametrize(
+    ("written", "first"),
+    [
+        ("{{0,4},{1,5}}", [0, 4]),
+        ("[2,4]<=[8]", [0, 1, 2, 3]),
+        ("[4,2]<=[2,4]T(1,0)", [0, 4]),
+        ("mesh['a'=2,'b'=4] {'a'}", [0, 4]),
+        ("mesh['a'=2,'b'=4] {'b':(1)2}", [0, 2]),
+        ("mesh['a'=4,'b'=2], device_ids=([2,4]T(1,0)) {'b'}", [0, 4]),
+        ("{}", list(range(8))),
+    ],
+)
+def test_replica_groups(written, first):
+    assert (
+        groups.first_group(hlo.Instruction("a", "all-reduce", (), (), f", replica_groups={written}, x=1"), 8) == first
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_dump_saved_on_windows(tmp_path, encoding):
+    (tmp_path / "dump").write_text(TEXT, encoding=encoding, newline="\r\n")
+    assert hlo.read_dump(tmp_path / "dump") == hlo.parse(TEXT.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\x89PNG\xff", "not text"),
+        (b"module @jit {}", "not HLO"),
+        (b"HloModule m\n", "no schedule"),
+        (b" " * 2000, "larger than"),
+    ],
+    ids=["binary", "mlir", "unoptimized", "huge"],
+)
+def test_a_foreign_file(tmp_path, monkeypatch, content, message):
+    monkeypatch.setattr(hlo, "MAX_DUMP_BYTES", 1000)
+    (tmp_path / "dump").write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        hlo.read_dump(tmp_path / "dump")
+
+
+def test_time_grows_with_size_and_no_faster():
+    def seconds(count):
+        chain = "".join(f"  %v{i + 1} = f32[8]{{0}} negate(%v{i})\n" for i in range(count))
+        began = time.process_time()
+        play(f"HloModule m, is_scheduled=true\nENTRY %e () -> f32[] {{\n  %v0 = f32[8]{{0}} parameter(0)\n{chain}}}")
+        return time.process_time() - began
+
+    assert seconds(40_000) < 30 * seconds(4_000)
