@@ -1,3 +1,4 @@
+import inspect
 import re
 import shlex
 import sys
@@ -7,6 +8,8 @@ import typer.main
 from jobs import CLI, ROOT
 from manual import GUIDE, PAGES, before_and_after, blocks, script_of
 
+import te_cgemm as te
+from te_cgemm import winners
 from te_cgemm._src.tools import commands as cli
 
 
@@ -34,7 +37,7 @@ def test_the_other_examples(jobs):
     run_on_eight_devices(jobs, "\n".join(map(script_of, pages)))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_commands_and_links_exist(page):
     commands = typer.main.get_command(cli.app).commands
     for line in re.findall(r"te-cgemm (\w.*)", "\n".join(blocks(page, "sh"))):
@@ -46,3 +49,28 @@ def test_commands_and_links_exist(page):
         text = (page.parent / (target or page.name)).read_text(encoding="utf-8")
         headings = [re.sub(r"[^\w -]", "", each) for each in re.findall(r"^#+ (.*)", text, re.M)]
         assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]
+
+
+def described_by(value):
+    """Its docstring. A layer may leave its options to the layers that it names."""
+    text = value.__doc__
+    if hasattr(value, "__mro__") and value.__module__.endswith(("linen", "nnx")):
+        others = [getattr(sys.modules[value.__module__], name, value) for name in re.findall(r":class:`(\w+)`", text)]
+        text += "".join(described_by(each) for each in others if each is not value)
+    return text
+
+
+@pytest.mark.parametrize("module", [te, te.flax, te.nnx, te.recipe, te.sharding, te.errors, winners])
+def test_the_reference_has_every_public_name_and_argument(module):
+    reference = "".join(page.read_text(encoding="utf-8") for page in PAGES if page.parent.name == "api")
+    missing = []
+    for name in module.__all__:
+        value = getattr(module, name)
+        made_by = vars(value).get("__init__") if isinstance(value, type) else value
+        prefixes = [each.__name__ for each in (module, te.flax) if getattr(each, name, None) is value]
+        if not re.search(rf":: ({'|'.join(prefixes)})\.{name}\b" if callable(value) else rf"\b{name}\b", reference):
+            missing.append(name)
+        if inspect.isfunction(made_by):
+            words = {"self", "parent", "name", *re.findall(r"\w+", described_by(value))}
+            missing += [f"{name}({each})" for each in inspect.signature(made_by).parameters if each not in words]
+    assert not missing

@@ -4,7 +4,7 @@ import re
 
 from jobs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 GUIDE = ROOT / "docs/add-it-to-your-model.md"
 
 

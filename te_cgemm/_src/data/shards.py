@@ -54,7 +54,7 @@ def from_local_shards(
 
     Args:
         shards: What `local_shards` gives, or one array for each local device of `sharding`, in the order of their ids.
-        shape, sharding: Of the global array. `LocalShard`s know them.
+        shape, sharding: Of the global array. A `LocalShard` knows them.
 
     Returns:
         A `PaddedArray` if the mesh does not divide `shape`, else a `jax.Array`.

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Format(enum.Enum):
-    """`HYBRID` is E4M3 in the forward pass and E5M2 for gradients."""
+    """`E4M3` serves both passes. `HYBRID` is E4M3 in the forward pass and E5M2 for gradients."""
 
     E4M3 = "E4M3"
     HYBRID = "HYBRID"

@@ -59,7 +59,7 @@ def with_sharding_constraint_by_logical_axes(x: jax.Array, logical_axis_names: L
 
 
 def resolve(argument: str, names: LogicalAxes, ndim: int, mesh: AnyMesh | None, strict: bool = False) -> Layout | None:
-    """The layout that logical `names` ask for, or None if they ask for nothing.
+    """The layout on `mesh` that logical `names` ask of `ndim` dims, if any. Errors speak of them as `argument`.
 
     Flax's rules come first, then the `nvte_*` names, then the mesh's own axis names. By Flax's convention any other
     name is not sharded. With no rules at all it can only be a slip, and `strict` refuses it.

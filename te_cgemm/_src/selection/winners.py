@@ -40,6 +40,7 @@ def passes_of(entry: Entry) -> list[list[tuple[str, tuple[tuple[str, int], ...]]
 
 
 def read(path: Path) -> list[Entry]:
+    """The entries in the file at `path`. A missing or damaged file is a `UsageError`."""
     remedy = f"Make it again with `te-cgemm bench --save`, or unset {Variable.WINNERS}."
     try:
         document = json.loads(path.read_bytes())
@@ -62,7 +63,7 @@ def read(path: Path) -> list[Entry]:
 
 
 def save(path: Path, new: Iterable[Entry]) -> None:
-    """Keep the entries for other calls, and replace the file in one step."""
+    """Add the entries `new` to the file at `path`, in one step. Those for other calls are kept."""
     entries = [*(read(path) if path.exists() else []), *new]
     latest = {json.dumps(entry["call"], sort_keys=True): entry for entry in entries}
     path = path.resolve()

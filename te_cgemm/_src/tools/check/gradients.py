@@ -22,12 +22,13 @@ def check_gradients(
 
     Args:
         fn, reference: The function to check, and one that you trust.
+        args: Their arguments, sharded as in training.
         limit: The largest relative error that passes. By default it follows the coarsest dtype among the arguments
             and results, so pass 2e-2 for a layer that is bfloat16 only inside.
         seed: Chooses the cotangent.
 
     Returns:
-        Each tensor's error, under "output" or "d_" and the argument's name.
+        Each tensor's error, under "output", or under "d_x" for the argument `x`.
 
     Raises:
         AssertionError: On all ranks, naming each wrong tensor with its worst rank and shard.

@@ -29,7 +29,7 @@ def explain(
 
     Args:
         fn: A function, or a jitted one to keep its shardings and donations.
-        args: Arrays, or `jax.ShapeDtypeStruct`s with shardings.
+        args: Arrays, or for each a `jax.ShapeDtypeStruct` with a sharding.
         target: "h100" compiles for as many H100s as the mesh has devices, on a machine that needs no GPU.
         hardware: The figures to price it with.
         compiler_options: XLA's options, as for `jax.jit`.

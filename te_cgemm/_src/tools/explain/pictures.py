@@ -64,7 +64,7 @@ def bars_to_svg(heading: str, groups: Mapping[str, Sequence[Mapping[str, Any]]])
 
 
 def _svg(parts: Sequence[str], height: int) -> str:
-    frame = f'width="{_LEFT + _WIDTH + 20}" height="{height}" font-family="sans-serif" font-size="13"'
+    frame = f'viewBox="0 0 {_LEFT + _WIDTH + 20} {height}" font-family="sans-serif" font-size="13"'
     start = f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>\n<rect width="100%" height="100%" fill="white"/>'
     return "\n".join([start, *parts, "</svg>\n"])
 

@@ -30,7 +30,7 @@ class Span:
 
 @dataclass
 class Transfer:
-    """One collective. Its bytes and seconds are for one of its `repeats`."""
+    """One collective, of a `kind` and over mesh `axes`. Its `bytes` and `seconds` are for one of its `repeats`."""
 
     name: str
     kind: str
