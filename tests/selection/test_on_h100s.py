@@ -11,7 +11,6 @@ pytestmark = pytest.mark.h100
 def test_auto_hides_every_transfer_and_meets_its_targets(name, backward):
     *layer, forward_target, both_target = LAYERS[name]
     ours, plain = explained(*layer, backward), explained(*layer, backward, collective=False)
-    print(name, backward, sorted(round(each.hidden_fraction, 2) for each in tpsp_transfers(ours)))
     assert min(each.hidden_fraction for each in tpsp_transfers(ours)) >= 0.5
     assert plain.seconds / ours.seconds >= (both_target if backward else forward_target)
     assert ours.memory["temporary_bytes"] <= plain.memory["temporary_bytes"]
