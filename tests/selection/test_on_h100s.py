@@ -1,5 +1,5 @@
 import pytest
-from modelled import LAYERS, explained, tpsp_transfers
+from modelled import LAYERS, assert_half_hidden, explained, tpsp_transfers
 
 from te_cgemm.models.shapes import PRESETS
 
@@ -11,10 +11,12 @@ pytestmark = pytest.mark.h100
 def test_auto_hides_every_transfer_and_meets_its_targets(name, backward):
     *layer, forward_target, both_target = LAYERS[name]
     ours, plain = explained(*layer, backward), explained(*layer, backward, collective=False)
-    assert min(each.hidden_fraction for each in tpsp_transfers(ours)) >= 0.5
+    assert all(each.hidden_behind for each in tpsp_transfers(ours))
     assert plain.seconds / ours.seconds >= (both_target if backward else forward_target)
     assert ours.memory["temporary_bytes"] <= plain.memory["temporary_bytes"]
     assert not ours.timeline.unpriced
+    assert_half_hidden(name, ours)
+    assert min(each.hidden_fraction for each in tpsp_transfers(ours)) >= 0.5
 
 
 @pytest.mark.parametrize("tpsp", [2, 4, 8])

@@ -1,5 +1,7 @@
 """Built-in layers, compiled for H100s and priced."""
 
+import pytest
+
 import te_cgemm as te
 from te_cgemm._src.tools.layers import Layer
 from te_cgemm.models.shapes import PRESETS
@@ -12,6 +14,15 @@ LAYERS = {
     "llama3_70b_mlp": ("layernorm_mlp", "llama3-70b", 1, 8, 1.28, 1.16),
     "gpt3_175b_mlp": ("layernorm_mlp", "gpt3-175b", 1, 8, 1.38, 1.16),
 }
+
+
+def assert_half_hidden(name, explanation):
+    """Call it last, since it ends the test where the shortfall is known."""
+    if name == "dense_reduce_scatter":
+        with pytest.raises(AssertionError, match=r"GEMMs hide only 3\d%"):
+            explanation.assert_overlapped()
+        pytest.xfail("this layer's forward GEMMs are a third as long as its transfers")
+    explanation.assert_overlapped()
 
 
 def explained(kind, shapes, dp, tpsp, backward, collective=True, options=CUBLAS, dtype="bfloat16"):

@@ -68,7 +68,8 @@ class Explanation:
         if bare := [each.name for each in ring if not each.hidden_behind]:
             raise AssertionError(f"No GEMM runs beside {', '.join(bare)}.\n{self}")
         if short := [f"{each.hidden_fraction:.0%} of {each.name}" for each in ring if each.hidden_fraction < least]:
-            raise AssertionError(f"GEMMs hide only {', '.join(short)}, and min_hidden is {least:g}.\n{self}")
+            remedy = "If the layer's GEMMs are shorter than its transfers, pass a lower one"
+            raise AssertionError(f"GEMMs hide only {', '.join(short)}, and min_hidden is {least:g}. {remedy}.\n{self}")
         if max_exposed is None and not ring:
             raise AssertionError(f"The step has no ring or in-kernel transfer.\n{self}")
         if max_exposed is not None and self.exposed_fraction > max_exposed:
