@@ -15,7 +15,7 @@ pytestmark = pytest.mark.ranks(2)
 def total(value):
     with open(os.path.join(os.environ["TEST_FOLDER"], "pids"), "a") as pids:
         print(os.getpid(), file=pids)
-    body = lambda: jax.lax.psum(value + 0 * jax.lax.axis_index("tensor_sequence"), "tensor_sequence")
+    body = lambda: jax.lax.psum(value + jax.lax.axis_index("tensor_sequence"), "tensor_sequence") - 1
     return int(jax.jit(jax.shard_map(body, mesh=te_cgemm.make_mesh(), in_specs=(), out_specs=jax.P()))())
 
 def test_first():
