@@ -11,10 +11,14 @@ from ._src.data.shards import from_local_shards as from_local_shards
 from ._src.data.shards import local_shards as local_shards
 from ._src.fp8.autocast import autocast as autocast
 from ._src.fp8.autocast import fp8_autocast as fp8_autocast
+from ._src.fp8.factory import QuantizeMeta as QuantizeMeta
+from ._src.fp8.factory import QuantizeMetaSet as QuantizeMetaSet
+from ._src.fp8.factory import QuantizerFactory as QuantizerFactory
+from ._src.fp8.factory import ScalingMode as ScalingMode
 from ._src.fp8.sets import NVTE_FP8_COLLECTION_NAME as NVTE_FP8_COLLECTION_NAME
-from ._src.fp8.sets import QuantizerFactory as QuantizerFactory
 from ._src.fp8.sets import noop_quantizer_set as noop_quantizer_set
-from ._src.fp8.sets import update_collections as update_collections
+from ._src.fp8.state import next_fp8_state as next_fp8_state
+from ._src.fp8.state import update_collections as update_collections
 from ._src.launch.join import initialize as initialize
 from ._src.linear.sharing import share_gather as share_gather
 from ._src.ops.dense import dense as dense

@@ -1,14 +1,140 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import pytest
+from layers import AG, RS, TP
 from modelled import explained, tpsp_transfers
 
 import te_cgemm as te
+from te_cgemm._src.fp8 import limits
+from te_cgemm._src.tools import hlo
+from te_cgemm._src.tools.explain import target
+from te_cgemm._src.tools.layers import NARROW, WIDE, Layer
+from te_cgemm.models.shapes import PRESETS, Shapes
 
 pytestmark = pytest.mark.h100
+CURRENT, DELAYED = te.recipe.Float8CurrentScaling(), te.recipe.DelayedScaling()
+each_recipe = pytest.mark.parametrize("recipe", [CURRENT, DELAYED], ids=["current", "delayed"])
+SHAPES = Shapes(1024, 4096, 2, 1024, gated=True)
+
+
+def h100s(dp, tpsp):
+    return te.make_mesh(dp, tpsp, devices=te.h100_devices(dp * tpsp))
+
+
+def gemm_operands(mesh, step, *arguments):
+    """With XLA's default options. A GEMM inside a fusion counts with the operands that it has there."""
+    with target.compiling_for(mesh):
+        module = hlo.parse(step.lower(*arguments).compile().as_text().splitlines())
+    return [
+        {body[name].shapes[0].dtype for name in each.operands[:2]}
+        for body in module.computations.values()
+        for each in body.values()
+        if each.opcode in ("dot", "scaled-dot") or "__cublas" in each.target
+    ]
+
+
+def assert_all_fp8(found, fewest):
+    assert len(found) >= fewest
+    assert set().union(*found) <= {"f8e4m3fn", "f8e5m2"}
 
 
 @pytest.mark.parametrize(
-    "recipe", [te.recipe.Float8CurrentScaling(), te.recipe.DelayedScaling()], ids=["current", "delayed"]
+    ("backend", "recipe", "dtype", "precision"),
+    [
+        ("ring", CURRENT, "bfloat16", None),
+        ("ring-bulk", DELAYED, "float16", None),
+        ("xla", CURRENT, "float32", None),
+        ("ring-bulk", CURRENT, "bfloat16", "highest"),
+        (None, CURRENT, "bfloat16", None),
+        (None, DELAYED, "float32", "highest"),
+    ],
+    ids=lambda each: each if isinstance(each, str | None) else type(each).__name__,
 )
+def test_every_gemm_multiplies_fp8(backend, recipe, dtype, precision):
+    layer = Layer("layernorm_mlp", SHAPES, dtype, h100s(2, 2))
+    with te.use_backend(backend or "auto"), te.autocast(True, recipe), jax.default_matmul_precision(precision):
+        assert_all_fp8(gemm_operands(layer.mesh, layer.step(bool(backend)), layer.operand_types), 6)
+
+
+class Hooked(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        def dense(features, **hook):
+            return nn.Dense(features, dtype=jnp.bfloat16, **hook)
+
+        gate, up = te.share_gather(x, *(dense(2048, dot_general=te.collective_dot_general(AG.forward)) for _ in "gu"))
+        return dense(1024, dot_general_cls=te.flax.make_dot_general_cls(DELAYED, RS.forward))(nn.silu(gate) * up)
+
+
+def test_so_does_every_gemm_of_the_hooks():
+    mesh = h100s(1, 4)
+    x = jax.ShapeDtypeStruct((2, 1024, 1024), jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P(*NARROW)))
+    step = jax.jit(jax.grad(lambda *args: jnp.sum(Hooked().apply(*args) ** 2), (0, 1)))
+    with te.autocast(True, CURRENT):
+        with target.compiling_for(mesh):
+            variables = jax.eval_shape(Hooked().init, jax.eval_shape(jax.random.key, 0), x)
+        assert_all_fp8(gemm_operands(mesh, step, variables, x), 6)
+
+
+@pytest.mark.xfail(reason="MXFP8 is multiplied in bfloat16", raises=AssertionError, strict=True)
+def test_so_does_mxfp8_on_the_next_generation(monkeypatch):
+    monkeypatch.setattr(target, "_H100", target._H100.replace("major: 9  feature", "major: 10  feature"))
+    monkeypatch.setattr(limits, "compute_capability", lambda mesh: 10.0)
+    layer = Layer("dense-all_gather", SHAPES, "bfloat16", h100s(1, 2))
+    with te.use_backend("ring"), te.autocast(True, te.recipe.MXFP8BlockScaling()), jax.set_mesh(layer.mesh):
+        assert_all_fp8(gemm_operands(layer.mesh, layer.step(True), layer.operand_types), 3)
+
+
+def with_flaxs_own_fp8(layer):
+    """The same MLP and step in plain XLA."""
+    dot = nn.fp8_ops.Fp8DirectDotGeneralOp()
+    state = jax.eval_shape(lambda: dot.init(jax.random.key(0), *[jnp.ones((1, 1))] * 2, (((1,), (0,)), ((), ()))))
+
+    def mlp(o, states):
+        def product(x, kernel, state, layout):
+            y = dot.apply(state, x, kernel, (((2,), (0,)), ((), ())))
+            return jax.lax.with_sharding_constraint(y, jax.P(*layout))
+
+        x = o["x"].astype(jnp.float32)
+        x = (x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6) * o["gamma"]).astype(jnp.bfloat16)
+        inner = product(x, o["kernel_1"], states[0], (None, None, None, TP))
+        inner = jax.lax.with_sharding_constraint(nn.silu(inner[:, :, 0]) * inner[:, :, 1], jax.P(*WIDE))
+        return product(inner, o["kernel_2"], states[1], NARROW)
+
+    def step(*args):
+        y, pull_back = jax.vjp(mlp, *args)
+        return pull_back(jnp.tanh(y))
+
+    shardings = {name: each.sharding for name, each in layer.operand_types.items()}
+    return te.explain(jax.jit(step, out_shardings=(shardings, None)), layer.operand_types, [state] * 2)
+
+
+def test_the_llama_mlp_in_fp8_meets_its_target_with_default_options():
+    case = "layernorm_mlp", "llama3-70b", 1, 8, True
+    wide = explained(*case, options=None)
+    flax = with_flaxs_own_fp8(Layer("layernorm_mlp", PRESETS["llama3-70b"], "bfloat16", h100s(1, 8)))
+    for recipe in (CURRENT, DELAYED):
+        with te.autocast(True, recipe):
+            ours = explained(*case, options=None)
+        for name, other in (("bfloat16", wide), ("Flax's FP8", flax), (type(recipe).__name__, ours)):
+            print(f"{name}: {other.seconds * 1e6:.0f} us, {other.memory['temporary_bytes'] >> 20} MiB")
+        assert wide.seconds / ours.seconds >= 1.35
+        assert recipe is CURRENT or ours.seconds < flax.seconds  # Flax has only delayed scaling.
+        assert ours.memory["temporary_bytes"] <= wide.memory["temporary_bytes"]
+
+
+def test_auto_takes_the_recipe_into_account():
+    def choice():
+        (decision,) = explained("dense-all_gather", Shapes(4096, 32768, 1, 8192), 1, 8, False).decisions
+        return decision["forward"]
+
+    assert choice() == "ring"
+    with te.autocast(True, CURRENT):  # The gather and the GEMM halve, and the ring's latencies do not.
+        assert choice() == "xla"
+
+
+@each_recipe
 def test_fp8_halves_the_gathers_and_the_gemms_and_keeps_the_overlap(recipe):
     def gathered(explanation):
         return sum(

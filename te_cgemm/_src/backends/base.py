@@ -15,6 +15,7 @@ matter, so the ring leaves it as its t chunks.
 import abc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -44,6 +45,10 @@ class Call:
     quantizers: Sequence[QuantizerSet]  # One set for each product.
     by_name: bool  # Otherwise `auto` asks.
 
+    def sizes(self, in_order: bool) -> list[Sizes]:
+        pairs = zip(self.plan.products, self.quantizers, strict=True)
+        return [Sizes.of(self.plan, weights, in_order, bool(quantizers)) for weights, quantizers in pairs]
+
 
 @dataclass(frozen=True)
 class Backend(abc.ABC):
@@ -52,6 +57,7 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     needs_order: ClassVar[bool] = False  # It cannot take a wide value in chunks.
     keeps_gather: ClassVar[bool] = False  # XLA may reuse its forward gather in the backward pass.
+    applies_scales: ClassVar[bool] = False  # Those of `Gemms.factors`, to the output and the input's gradient.
     # Beyond a saved winner, `auto` takes a backend that is preferred if it can run, and else the best that is modelled.
     is_preferred: ClassVar[bool] = False
     modelled_passes: ClassVar[tuple[str, ...]] = ()
@@ -129,6 +135,11 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def gemm_scatter_grads(self, x: Wide, weights: jax.Array, dy: jax.Array) -> tuple[Wide, jax.Array]: ...
+
+    def finished(self, role: str, sums: Any, dtype: Any) -> Any:
+        """The output or the input's gradient, from what it computed for "x" or "dgrad"."""
+        finish = (lambda each: each) if self.applies_scales else partial(self.gemms.finish, (role, "kernel"))
+        return jax.tree.map(lambda each: finish(each).astype(dtype), sums)
 
     def pinned(self, grads: Any) -> Any:
         """A reduce-scatter's gradients. Unfenced, XLA puts the weights' off until a later transfer needs cover, and the

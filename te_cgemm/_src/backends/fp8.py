@@ -11,44 +11,39 @@ import jax
 import jax.numpy as jnp
 
 from te_cgemm._src.backends.gemms import Dims, Factors, Gemms
-from te_cgemm._src.fp8.quantizer import BLOCK, Quantizer, expand_blocks
+from te_cgemm._src.fp8.quantizer import BLOCK, Quantizer, expand_blocks, sums_dtype, unscaled
 from te_cgemm._src.fp8.sets import QuantizerSet
 
-Amaxes = dict[str, jax.Array]  # By the name of the quantizer in its set.
+Scales = dict[str, jax.Array]  # By the name of the quantizer in its set.
+Operand = tuple[str, jax.Array, Dims]  # That name, the encoded array and its contracted dims.
 
 
 @dataclass(frozen=True, kw_only=True)
 class PerTensor(Gemms):
+    """The GEMMs multiply the FP8 values alone. Scales on their operands would make XLA multiply in float32, and scales
+    on each result would cost a kernel for each chunk. So they come last, where XLA merges them into the next kernel."""
+
     quantizers: QuantizerSet
-    amaxes: Amaxes
+    scales: Scales
+
+    def compact(self, role: str, value: jax.Array) -> jax.Array:
+        return getattr(self.quantizers, role).cast(value, self.scales[role])
 
     def encode(self, role: str, value: jax.Array, purpose: str) -> jax.Array:
-        values = getattr(self.quantizers, role).cast(value, self._scale(role))
         # Hopper's FP8 GEMM wants the contracted dim last in both operands. Once here is cheaper than once a chunk.
-        return values.T if (role, purpose) == ("kernel", "forward") else values
+        return value.T if (role, purpose) == ("kernel", "forward") else value
 
     def factors(self, role: str, activation: jax.Array, weights: jax.Array) -> Factors:
-        return 1, [activation, weights], [1 / self._scale(each).reshape(1) for each in (role, "kernel")]
+        return 1, [activation, weights], [1 / self.scales[each].reshape(1) for each in (role, "kernel")]
 
     def output(self, x: jax.Array, weights: jax.Array, dtype: Any) -> jax.Array:
-        return self.dot(self._decode("x", x), self._decode("kernel", weights), (2,), (1,), dtype)
+        return self.dot(x, weights, (2,), (1,), dtype)
 
-    def input_grad(self, dy: jax.Array, weights: jax.Array, dtype: Any) -> jax.Array:
-        return super().input_grad(self._decode("dgrad", dy), self._decode("kernel", weights), dtype)
+    def sums_dtype(self, result: Any) -> Any:
+        return sums_dtype(result)
 
-    def weights_grad(self, x: jax.Array, dy: jax.Array, dtype: Any) -> jax.Array:
-        return super().weights_grad(self._decode("x", x), self._decode("dgrad", dy), dtype)
-
-    def dot(self, a: jax.Array, b: jax.Array, a_dims: Dims, b_dims: Dims, dtype: Any) -> jax.Array:
-        # cuBLASLt refuses the folded GEMM unless its result has the dtype of the decoded operands.
-        return super().dot(a, b, a_dims, b_dims, jnp.float32).astype(dtype)
-
-    def _scale(self, role: str) -> jax.Array:
-        return getattr(self.quantizers, role).scale_for(self.amaxes[role])
-
-    def _decode(self, role: str, values: jax.Array) -> jax.Array:
-        """XLA folds this into an FP8 GEMM on GPUs."""
-        return values.astype(jnp.float32) * (1 / self._scale(role))
+    def finish(self, roles: tuple[str, str], sums: jax.Array) -> jax.Array:
+        return unscaled(sums, *(self.scales[role] for role in roles))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,8 +75,8 @@ class PerBlock(Gemms):
     def weights_grad(self, x: jax.Array, dy: jax.Array, dtype: Any) -> jax.Array:
         return self._scaled_dot(("x", x, (0, 1)), ("dgrad", jnp.split(dy, 2, axis=2)[1], (0, 1)), dtype)
 
-    def _scaled_dot(self, a: tuple[str, jax.Array, Dims], b: tuple[str, jax.Array, Dims], dtype: Any) -> jax.Array:
-        # An FP8 value times a power of two is exact in bfloat16.
+    def _scaled_dot(self, a: Operand, b: Operand, dtype: Any) -> jax.Array:
+        # XLA cannot compile `lax.scaled_dot` inside `shard_map`. An FP8 value times its scale is exact in bfloat16.
         lhs, rhs = (
             expand_blocks(*_split(getattr(self.quantizers, role), packed, dims[-1]), dims[-1]).astype(jnp.bfloat16)
             for role, packed, dims in (a, b)
@@ -100,7 +95,9 @@ def _split(quantizer: Quantizer, packed: jax.Array, dim: int) -> tuple[jax.Array
     return values.view(quantizer.q_dtype), exponents.reshape(shape)
 
 
-def gemms_for(plain: Gemms, quantizers: QuantizerSet, amaxes: Amaxes) -> Gemms:
+def gemms_for(plain: Gemms, quantizers: QuantizerSet, scales: Scales) -> Gemms:
     if quantizers.x is None:
         return plain
-    return PerBlock(quantizers=quantizers) if quantizers.x.by_block else PerTensor(quantizers=quantizers, amaxes=amaxes)
+    if quantizers.x.by_block:
+        return PerBlock(quantizers=quantizers)
+    return PerTensor(plain.precision, quantizers=quantizers, scales=scales)

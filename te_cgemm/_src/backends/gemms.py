@@ -13,8 +13,12 @@ Factors = tuple[int, list[jax.Array], list[jax.Array]]
 class Gemms:
     precision: Any = None
 
+    def compact(self, role: str, value: jax.Array) -> jax.Array:
+        """The form of "x", "kernel" or "dgrad" that both passes share. It works entry by entry, on any shard."""
+        return value
+
     def encode(self, role: str, value: jax.Array, purpose: str) -> jax.Array:
-        """The form that "x", "kernel" or "dgrad" takes on the link and in the "forward" or "backward" GEMMs."""
+        """The form that a compact operand takes on the link and in the "forward" or "backward" GEMMs."""
         return value
 
     def factors(self, role: str, activation: jax.Array, weights: jax.Array) -> Factors:
@@ -30,6 +34,14 @@ class Gemms:
 
     def weights_grad(self, x: jax.Array, dy: jax.Array, dtype: Any) -> jax.Array:
         return self.dot(x, dy, (0, 1), (0, 1), dtype)
+
+    def sums_dtype(self, result: Any) -> Any:
+        """What the backend computes in, for a result of this dtype."""
+        return result
+
+    def finish(self, roles: tuple[str, str], sums: jax.Array) -> jax.Array:
+        """The product of the operands with these roles, from the complete sums of their GEMMs."""
+        return sums
 
     def dot(self, a: jax.Array, b: jax.Array, a_dims: Dims, b_dims: Dims, dtype: Any) -> jax.Array:
         return jax.lax.dot_general(a, b, ((a_dims, b_dims), ((), ())), self.precision, dtype)

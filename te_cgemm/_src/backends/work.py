@@ -43,30 +43,33 @@ class Sizes:
     itemsize: int
     has_outer_dim: bool
     in_order: bool
+    in_fp8: bool = False  # Operands and gathers then take one byte an entry. Partial sums do not.
 
     @staticmethod
-    def of(plan: Plan, weights: Sequence[WeightsPlan], in_order: bool) -> "Sizes":
+    def of(plan: Plan, weights: Sequence[WeightsPlan], in_order: bool, in_fp8: bool = False) -> "Sizes":
         shard = plan.narrow_shard
         has_outer_dim = math.prod(shard[: plan.tokens.sequence_dim]) > 1 and len(plan.products) == 1  # An MLP has none.
         sizes = (plan.group.size, math.prod(shard), *plan.local_widths(weights), plan.dtype.itemsize)
-        return Sizes(weights[0].op.is_all_gather, *sizes, has_outer_dim, in_order)
+        return Sizes(weights[0].op.is_all_gather, *sizes, has_outer_dim, in_order, in_fp8)
 
     @property
-    def chunk_bytes(self) -> int:
-        return self.rows * self.hidden * self.itemsize
+    def operand_size(self) -> int:
+        return 1 if self.in_fp8 else self.itemsize
 
-    @property
-    def collective_bytes(self) -> int:
-        return (self.ranks - 1) * self.chunk_bytes
+    def chunk_bytes(self, gathered: bool) -> int:
+        return self.rows * self.hidden * (self.operand_size if gathered else self.itemsize)
+
+    def collective_bytes(self, gathered: bool) -> int:
+        return (self.ranks - 1) * self.chunk_bytes(gathered)
 
     def gemm(self, chunks: int) -> Work:
         rows = chunks * self.rows
         entries = rows * (self.hidden + self.features) + self.hidden * self.features
-        return Work(entries * self.itemsize, 2 * rows * self.hidden * self.features)
+        return Work(entries * self.operand_size, 2 * rows * self.hidden * self.features, 8 if self.in_fp8 else 16)
 
     def copy(self, width: int) -> Work:
         return Work(2 * self.rows * width * self.itemsize)
 
-    def ring(self, kernels: Sequence[Work]) -> list[Step]:
+    def ring(self, kernels: Sequence[Work], gathered: bool) -> list[Step]:
         """`kernels` for each chunk, beside the transfer of the next."""
-        return [Step(kernels, self.chunk_bytes)] * (self.ranks - 1) + [Step(kernels)]
+        return [Step(kernels, self.chunk_bytes(gathered))] * (self.ranks - 1) + [Step(kernels)]

@@ -21,10 +21,12 @@ class Xla(Backend):
     def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
         # A plain collective along the sequence needs that dim outermost.
         transpose = Step([sizes.copy(sizes.ranks * min(sizes.hidden, sizes.features))] * sizes.has_outer_dim)
-        gemm, collective = Step([sizes.gemm(sizes.ranks)]), [Step([], sizes.collective_bytes), transpose]
+        gemm = Step([sizes.gemm(sizes.ranks)])
+        collective = [Step([], sizes.collective_bytes(gathered=sizes.gathers or backward)), transpose]
         if not (backward and sizes.gathers):
             return collective + [gemm] * (1 + backward)
-        return [gemm, gemm._replace(sent=sizes.collective_bytes), transpose, *collective * (not reuses_gather)]
+        scattering = gemm._replace(sent=sizes.collective_bytes(gathered=False))
+        return [gemm, scattering, transpose, *collective * (not reuses_gather)]
 
     @classmethod
     def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:

@@ -63,6 +63,11 @@ class Activation:
         """[..., len(functions) * features] to [..., features], in float32 inside."""
         return jax.checkpoint(self._apply)(stacked)
 
+    def between_casts(self, stacked: jax.Array) -> jax.Array:
+        """The same for FP8. Remat fences a factor of one in place of the input, which XLA can then scale in passing."""
+        apply = jax.checkpoint(lambda h, one: self._apply(h * one), prevent_cse=(False, True))
+        return apply(stacked, jnp.ones((), stacked.dtype))
+
     def of_stacked_dim(self, stacked: jax.Array) -> jax.Array:
         """[..., len(functions), features] to [..., features]. A sharded last dim stays sharded."""
         return jax.checkpoint(lambda h: self._multiply(jnp.unstack(h, axis=-2)))(stacked)

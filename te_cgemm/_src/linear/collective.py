@@ -9,6 +9,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from te_cgemm._src.fp8.limits import require_blocks_in_shards
+from te_cgemm._src.fp8.uses import shared
 from te_cgemm._src.linear.activation import Activation, Function
 from te_cgemm._src.linear.projection import Projection
 from te_cgemm._src.linear.rule import Product, multiply
@@ -62,10 +63,10 @@ def _collective(strategies: tuple[Strategy, ...], joint: Joint | None, *operands
             value = tuple(checkpoint_name(add_bias(each, biases[0]), joint.name) for each in value)
             # The rule does not save its result. FP8 saves a small copy, and a user's function may hold parameters.
             if quantizers[1] or any(map(callable, joint.activation.functions)):
-                value = tuple(map(joint.activation, value))
+                value = tuple(map(joint.activation.between_casts if quantizers[1] else joint.activation, value))
             else:
                 last = replace(last, activation=joint.activation)
-        y = multiply(last, value, weights[-count:], quantizers[-count])
+        y = multiply(last, value, weights[-count:], shared(quantizers[-count:]))
         results = map(add_bias, split_features(plan, last.weights, y[0] if last.gathers else y), biases[-count:])
         return [each.reshape(x.shape[0], -1, each.shape[2]) for each in results]
 

@@ -16,6 +16,7 @@ def project(x: jax.Array, projection: Projection) -> jax.Array:
     def side_by_side(projections: Sequence[Projection]) -> list[jax.Array]:
         return run(plan_for(x, projections), x, projections)
 
+    projection = projection.ready_for(x)
     if projection.settings.op.is_none:
         return plain_dense(x, projection)
     return intercept(x, projection, side_by_side)
@@ -24,8 +25,9 @@ def project(x: jax.Array, projection: Projection) -> jax.Array:
 def project_twice(x: jax.Array, first: Projection, joint: Joint, second: Projection) -> jax.Array:
     """Two layers in series. They share one plan, and stay on shards, unless something needs the whole inner array."""
     if not (joint.dropout or first.settings.op.is_none or second.settings.op.is_none):
-        plan = plan_for(x, (first, second))
+        pair = first.ready_for(x), second.ready_for((x, first.weights))
+        plan = plan_for(x, pair)
         if not (plan.is_nested or (plan.padding and second.quantizers)):  # Padding would enter the FP8 scale.
-            return run(plan, x, (first, second), joint)[0]
+            return run(plan, x, pair, joint)[0]
     second = replace(second, output_layout=known_layout(x, first.settings.input_layout))
     return project(joint.on_whole(project(x, first)), second)

@@ -1,13 +1,15 @@
 """A dense layer as its caller describes it, and the one way from there to a plan."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
 from te_cgemm._src.compat.meshes import ambient_mesh
+from te_cgemm._src.fp8.precision import fp8_precision
 from te_cgemm._src.fp8.sets import QuantizerSet, noop_quantizer_set
+from te_cgemm._src.fp8.uses import watched
 from te_cgemm._src.partition.collectives import CollectiveOp
 from te_cgemm._src.partition.layout import Layout, known_layout
 from te_cgemm._src.partition.plan import Plan, WeightsRequest, make_plan
@@ -38,6 +40,13 @@ class Projection:
     output_layout: Layout | None = None
     quantizers: QuantizerSet = noop_quantizer_set
     split_dim: int | None = None  # The only dim of the weights that TPSP may split.
+
+    def ready_for(self, inputs: Any) -> "Projection":
+        """With what FP8 must learn from the call: its precision, and whether its state is differentiated."""
+        if not self.quantizers:
+            return self
+        settings = replace(self.settings, precision=fp8_precision(self.settings.precision))
+        return replace(self, settings=settings, quantizers=watched(self.quantizers, (inputs, self.weights.stored)))
 
     def request(self, input_layout: Layout | None) -> WeightsRequest:
         """The weights' own layout says best which dim TPSP splits. The wide activation's is the next best."""

@@ -1,6 +1,7 @@
 """The one derivative rule, for every backend, both collectives and every FP8 recipe.
 
-It saves the input and the weights before any gather, and the input before any activation.
+It saves the input and the weights before any gather, and the input before any activation. With one FP8 scale for each
+tensor, it saves their FP8 copies.
 """
 
 import dataclasses
@@ -13,10 +14,10 @@ import jax
 import jax.numpy as jnp
 
 from te_cgemm._src.backends.base import Backend
-from te_cgemm._src.backends.fp8 import Amaxes, gemms_for
+from te_cgemm._src.backends.fp8 import Scales, gemms_for
 from te_cgemm._src.backends.marks import Scope
 from te_cgemm._src.compat.variance import varying_axes
-from te_cgemm._src.fp8.quantizer import largest_magnitude
+from te_cgemm._src.fp8.quantizer import largest_magnitude, on_all_devices
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.partition.plan import WeightsPlan
 from te_cgemm._src.partition.weights import Weights, to_gradients, to_matrix
@@ -61,16 +62,18 @@ def _multiply(product: Product, x: Any, weights: Arrays, quantizers: QuantizerSe
     with product.scope(product.strategy.forward, "forward"):
         # A scan keeps a copy of what is saved, so float32 weights are saved in the narrower dtype of their GEMMs.
         weights = jax.tree.map(lambda each: each.astype(product.strategy.backward.plan.dtype), weights)
+        amaxes, scales = _measure(quantizers, x=x, kernel=[each.stored for each in weights])
+        backend = _quantizing(product.strategy.forward, quantizers, scales)
+        x, weights = _compact(backend, "x", x), _compact(backend, "kernel", weights)
         inputs, matrix = product.activated(x), product.matrix(x, weights)
-        amaxes = _measure(quantizers, x=inputs, kernel=matrix)
-        backend = _quantizing(product.strategy.forward, quantizers, amaxes)
         operands = _encode(backend, "x", inputs, "forward"), _encode(backend, "kernel", matrix, "forward")
         if product.gathers:
             y = backend.gather_gemm(*operands, product.strategy.in_order)
         else:
             y = backend.gemm_scatter(*operands)  # type: ignore[assignment]
+        y = backend.finished("x", y, product.strategy.forward.plan.dtype)
         stored = tuple(Weights(each.stored) for each in weights)
-        return y, (_encode(backend, "x", x, "backward"), stored, quantizers, amaxes)
+        return y, (_encode(backend, "x", x, "backward"), stored, quantizers, amaxes, scales)
 
 
 def _forward(
@@ -81,32 +84,47 @@ def _forward(
 
 
 def _backward(product: Product, stored_dtypes: Any, saved: Any, dy: Any) -> tuple[Any, Arrays, QuantizerSet]:
-    x, weights, quantizers, amaxes = saved
+    x, weights, quantizers, amaxes, scales = saved
     plan = product.strategy.backward.plan
     with product.scope(product.strategy.backward, "backward"):
         dy = jax.tree.map(lambda each: each.astype(plan.dtype), dy)
-        amaxes = amaxes | _measure(quantizers, dgrad=dy)
-        backend = _quantizing(product.strategy.backward, quantizers, amaxes)
+        dy_amax, dy_scale = _measure(quantizers, dgrad=dy)
+        backend = _quantizing(product.strategy.backward, quantizers, scales | dy_scale)
         grads = backend.gather_gemm_grads if product.gathers else backend.gemm_scatter_grads
         matrix = _encode(backend, "kernel", product.matrix(x, weights), "backward")
         inputs, through_activation = jax.vjp(product.activated, x) if product.activation else (x, lambda dx: (dx,))
-        d_inputs, d_matrix = grads(inputs, matrix, _encode(backend, "dgrad", dy, "backward"))
-        (dx,) = through_activation(d_inputs)
+        dy = _encode(backend, "dgrad", _compact(backend, "dgrad", dy), "backward")
+        d_inputs, d_matrix = grads(inputs, matrix, dy)
+        (dx,) = through_activation(backend.finished("dgrad", d_inputs, plan.dtype))
         summed = to_gradients(plan, product.weights, weights, d_matrix.astype(backend.partial_dtype))
+        summed = tuple(backend.gemms.finish(("x", "dgrad"), each) for each in summed)
         d_weights = tuple(Weights(each.astype(dtype)) for each, dtype in zip(summed, stored_dtypes, strict=True))
-    next_state = {role: getattr(quantizers, role).after(amax) for role, amax in amaxes.items()}
-    return dx, d_weights, dataclasses.replace(quantizers, **next_state)
+    return dx, d_weights, _next_state(quantizers, amaxes | dy_amax)
 
 
-def _measure(quantizers: QuantizerSet, **operands: Any) -> Amaxes:
-    """Taken over all devices, so that a result does not depend on the mesh."""
+def _measure(quantizers: QuantizerSet, **operands: Any) -> tuple[Scales, Scales]:
+    """This device's largest magnitudes, and the scales. All devices share those, so no result depends on the mesh."""
     if quantizers.x is None or quantizers.x.by_block:
-        return {}
-    return {role: largest_magnitude(value, _varying(value)) for role, value in operands.items()}
+        return {}, {}
+    # XLA drops the one that a recipe does not read, so delayed scaling waits for no other device.
+    now = on_all_devices({role: largest_magnitude(value, at_once=True) for role, value in operands.items()})
+    for_later = {role: largest_magnitude(value) for role, value in operands.items()}
+    return for_later, {role: getattr(quantizers, role).scale_for(amax) for role, amax in now.items()}
 
 
-def _quantizing(backend: Backend, quantizers: QuantizerSet, amaxes: Amaxes) -> Backend:
-    return dataclasses.replace(backend, gemms=gemms_for(backend.gemms, quantizers, amaxes))
+def _next_state(quantizers: QuantizerSet, amaxes: Scales) -> QuantizerSet:
+    seen = on_all_devices(amaxes) if amaxes else {}
+    return dataclasses.replace(quantizers, **{role: getattr(quantizers, role).after(seen[role]) for role in seen})
+
+
+def _quantizing(backend: Backend, quantizers: QuantizerSet, scales: Scales) -> Backend:
+    gemms = gemms_for(backend.gemms, quantizers, scales)
+    plan = dataclasses.replace(backend.plan, dtype=gemms.sums_dtype(backend.plan.dtype))
+    return dataclasses.replace(backend, plan=plan, gemms=gemms)
+
+
+def _compact(backend: Backend, role: str, value: Any) -> Any:
+    return jax.tree.map(partial(backend.gemms.compact, role), value)
 
 
 def _encode(backend: Backend, role: str, value: Any, purpose: str) -> Any:

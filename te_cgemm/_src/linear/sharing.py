@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from te_cgemm._src.linear.projection import Projection
 
-_REMEDY = "Each must be a dense layer without FP8 that applies ALL_GATHER to x itself; cast x to their dtype first."
+_REMEDY = "Each must be a dense layer that applies ALL_GATHER to x itself; cast x to their dtype first."
 
 
 @dataclass
@@ -29,10 +29,11 @@ def share_gather(x: jax.Array, *layers: Callable[[jax.Array], Any]) -> tuple[Any
     Args:
         x: The input of Q, K and V, or of gate and up, laid out as (dp, tpsp, -).
         layers: Each makes one all-gather call on x, through :func:`dense`, one of our modules or the hook. Each is
-            called twice, first to learn its kernel. Layers without a collective are just called.
+            called twice, first to learn its kernel. Layers without a collective are just called. In FP8 the layers
+            also share their scales.
 
     Raises:
-        ValueError: A layer uses FP8, changes x first, or differs from the others in its layout or precision.
+        ValueError: A layer changes x first, or differs from the others in its layout, precision or FP8 recipe.
     """
     sharing = _Sharing(jnp.asarray(x))
     token = _sharing.set(sharing)
@@ -41,7 +42,8 @@ def share_gather(x: jax.Array, *layers: Callable[[jax.Array], Any]) -> tuple[Any
         if not sharing.calls:
             return outputs
         runs, projections = zip(*sharing.calls, strict=True)
-        if len(projections) != len(layers) or len({each.settings for each in projections}) > 1:
+        kinds = {(each.settings, jax.tree.structure(each.quantizers)) for each in projections}
+        if len(projections) != len(layers) or len(kinds) > 1:
             raise ValueError(
                 f"share_gather got {len(layers)} layers, whose {len(projections)} gathers differ. {_REMEDY}"
             )
@@ -56,7 +58,7 @@ def intercept(x: jax.Array, projection: Projection, run: Callable[[Any], list[ja
     sharing = _sharing.get()
     if sharing is None or not projection.settings.op.is_all_gather:
         return run([projection])[0]
-    if x is not sharing.x or projection.quantizers:
+    if x is not sharing.x:
         raise ValueError(f"A layer in share_gather cannot share. {_REMEDY}")
     if sharing.results is not None:
         return sharing.results.pop(0)

@@ -9,9 +9,12 @@ import jax
 
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.config import contexts
+from te_cgemm._src.fp8.recipes import Recipe, as_recipe
 from te_cgemm._src.fp8.sets import QuantizerSet, make_set
 from te_cgemm._src.modules import apply, linen, parameters
 from te_cgemm._src.modules.parameters import Parameter
+from te_cgemm._src.ops.hook import CollectiveDotGeneral, collective_dot_general
+from te_cgemm._src.partition.collectives import CollectiveOp
 from te_cgemm._src.partition.logical import with_sharding_constraint_by_logical_axes
 from te_cgemm._src.partition.weights import Gathered
 
@@ -25,10 +28,29 @@ except ImportError as error:
 
 
 class Fp8Meta(nnx.Variable):
-    """Delayed scaling's state. Differentiate with respect to it too: its "gradient" is its next value."""
+    """Delayed scaling's state. Differentiate with respect to it too, then call :func:`te_cgemm.next_fp8_state`."""
 
 
-class _Layer(nnx.Module):
+class _HoldsFp8State(nnx.Module):
+    def _add_state(self, recipe: Recipe | None, postfix: str = "") -> None:
+        def keep(name: str, initial: jax.Array) -> jax.Array:
+            setattr(self, name, Fp8Meta(initial))
+            return initial
+
+        make_set(recipe, keep, postfix)
+
+    def _quantizers(self, postfix: str = "", recipe: Recipe | None = None) -> QuantizerSet:
+        def look_up(name: str, _: jax.Array) -> jax.Array:
+            if not hasattr(self, name):
+                raise ValueError(
+                    f"This {type(self).__name__} has no state for DelayedScaling. Build it under that autocast."
+                )
+            return getattr(self, name)[...]
+
+        return make_set(recipe or contexts.recipe.value, look_up, postfix)
+
+
+class _Layer(_HoldsFp8State):
     def __init__(
         self, options: Any, wanted: Sequence[Parameter], rngs: nnx.Rngs, postfixes: Sequence[str] = ("",)
     ) -> None:
@@ -40,26 +62,33 @@ class _Layer(nnx.Module):
             # Flax's own eager sharding would refuse the default axis names, which need no rule.
             metadata: dict[str, Any] = {"out_sharding": each.axes, "eager_sharding": False} if each.axes else {}
             setattr(self, each.name, nnx.Param(value, **metadata))
-
-        def keep(name: str, initial: jax.Array) -> jax.Array:
-            setattr(self, name, Fp8Meta(initial))
-            return initial
-
         for postfix in postfixes:
-            make_set(contexts.recipe.value, keep, postfix)
+            self._add_state(contexts.recipe.value, postfix)
 
     def _params(self) -> dict[str, jax.Array]:
         return {name: getattr(self, name)[...] for name in self.parameter_names}
 
-    def _quantizers(self, postfix: str = "") -> QuantizerSet:
-        def look_up(name: str, _: jax.Array) -> jax.Array:
-            if not hasattr(self, name):
-                raise ValueError(
-                    f"This {type(self).__name__} has no state for DelayedScaling. Build it under that autocast."
-                )
-            return getattr(self, name)[...]
 
-        return make_set(contexts.recipe.value, look_up, postfix)
+class DotGeneral(_HoldsFp8State):
+    def __init__(self, recipe: Recipe | None, hook: CollectiveDotGeneral) -> None:
+        self.recipe, self.hook = nnx.static(recipe), nnx.static(hook)
+        self._add_state(recipe or contexts.recipe.value)
+
+    def __call__(self, *operands: Any, **options: Any) -> jax.Array:
+        return self.hook.apply(self._quantizers(recipe=self.recipe), *operands, **options)
+
+
+def make_dot_general_cls(
+    recipe: Any, collective_op: CollectiveOp = CollectiveOp.NONE, **options: Any
+) -> Callable[[], DotGeneral]:
+    """:func:`te_cgemm.flax.make_dot_general_cls` for NNX. Call the result once for each layer's `dot_general=`.
+
+    Delayed scaling's state is in :class:`Fp8Meta` variables.
+
+    Args:
+        recipe, collective_op, options: As for Linen.
+    """
+    return partial(DotGeneral, recipe and as_recipe(recipe), collective_dot_general(collective_op, **options))
 
 
 class DenseGeneral(_Layer):

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 
+from te_cgemm._src.fp8.factory import QuantizerFactory
 from te_cgemm._src.fp8.quantizer import Quantizer
 from te_cgemm._src.fp8.recipes import Float8CurrentScaling
-from te_cgemm._src.fp8.sets import QuantizerFactory, QuantizerSet, noop_quantizer_set
+from te_cgemm._src.fp8.sets import QuantizerSet, noop_quantizer_set
 from te_cgemm._src.linear.project import project
 from te_cgemm._src.linear.projection import Settings
 from te_cgemm._src.ops import arguments

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jax.lax import Precision
+
 from te_cgemm._src.config import contexts
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.partition.collectives import CollectiveOp
@@ -68,6 +70,11 @@ class Plan:
     def products(self) -> list[tuple[WeightsPlan, ...]]:
         """For each collective, the weights that share it. A dense layer has one product, and an MLP two."""
         return [tuple(weights) for _, weights in itertools.groupby(self.weights, lambda each: each.op)]
+
+    @property
+    def sums_precisely(self) -> bool:
+        """Whether FP8 GEMMs must move their sums to float32 as they go."""
+        return self.precision is Precision.HIGHEST
 
     @property
     def is_nested(self) -> bool:

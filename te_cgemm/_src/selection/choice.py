@@ -13,7 +13,6 @@ from te_cgemm._src import backends
 from te_cgemm._src.backends.base import Backend, Call
 from te_cgemm._src.backends.gemms import Gemms
 from te_cgemm._src.backends.links import Links
-from te_cgemm._src.backends.work import Sizes
 from te_cgemm._src.compat.meshes import device_kind
 from te_cgemm._src.config import contexts
 from te_cgemm._src.config.environment import Variable
@@ -111,7 +110,7 @@ def _known(source: str, name: str) -> str:
 def _describe(call: Call) -> dict[str, Any]:
     """What decides a call's speed: the sizes on one device, and not how its dims are grouped."""
     plan = call.plan
-    estimates = [Sizes.of(plan, weights, in_order=True) for weights in call.plan.products]
+    recipes = [each.x and type(each.x.recipe).__name__ for each in call.quantizers]
     return {
         "device": device_kind(plan.mesh),
         "devices": plan.mesh.size,
@@ -119,9 +118,9 @@ def _describe(call: Call) -> dict[str, Any]:
         "dtype": jnp.dtype(plan.dtype).name,
         "products": [
             {"op": weights[0].op.value, "tokens_per_chunk": each.rows, "hidden": each.hidden, "features": each.features}
-            for weights, each in zip(call.plan.products, estimates, strict=True)
+            for weights, each in zip(plan.products, call.sizes(in_order=True), strict=True)
         ],
-    }
+    } | ({"recipes": recipes} if any(recipes) else {})
 
 
 def _refusals(call: Call, asked: Sequence[type[Backend]]) -> dict[str, str]:

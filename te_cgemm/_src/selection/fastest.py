@@ -15,7 +15,7 @@ _LEAST_GAIN = 1.01  # Less than this is within the model's error.
 
 def fastest(call: Call) -> tuple[Choice, str]:
     count = len(call.plan.products)
-    sizes = {order: [Sizes.of(call.plan, weights, order) for weights in call.plan.products] for order in (True, False)}
+    sizes = {order: call.sizes(order) for order in (True, False)}
 
     def seconds(choice: Choice) -> float:
         return sum(

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from te_cgemm._src.config import contexts
 from te_cgemm._src.fp8.autocast import autocast
 from te_cgemm._src.fp8.recipes import RECIPES
-from te_cgemm._src.fp8.sets import make_set
+from te_cgemm._src.fp8.sets import QuantizerSet, make_set
 from te_cgemm._src.ops.dense import dense, gemm
 from te_cgemm._src.ops.layernorm_dense import layernorm_dense
 from te_cgemm._src.ops.layernorm_mlp import layernorm_mlp
@@ -91,24 +91,26 @@ class Layer:
         return {name: field.placed_on(self.mesh) for name, field in self.fields.items()}
 
     def step(self, collective: bool) -> Any:
-        def forward(operands: Arrays) -> jax.Array:
-            return jax.lax.with_sharding_constraint(self.apply(operands, collective), jax.P(*self.cotangent.spec))
+        """A jitted function that gives the `results`, and FP8's next state, which is part of a step's cost."""
 
-        def step(operands: Arrays, cotangent: jax.Array | None = None) -> Arrays:
+        def forward(operands: Arrays, fp8: Sequence[QuantizerSet] | None = None) -> jax.Array:
+            return jax.lax.with_sharding_constraint(self.apply(operands, collective, fp8), jax.P(*self.cotangent.spec))
+
+        def step(operands: Arrays, cotangent: jax.Array | None = None) -> tuple[Arrays, Any]:
             if not self.backward:
-                return {"output": forward(operands)}
-            y, pull_back = jax.vjp(forward, operands)
+                return {"output": forward(operands)}, None
+            y, pull_back = jax.vjp(forward, operands, self._quantizers())
             # As in training, the backward pass cannot start before the forward pass has ended.
-            (grads,) = pull_back(jnp.tanh(y) if cotangent is None else cotangent)
-            return {name: grads.get(name.removeprefix("d_"), y) for name in self.results}
+            grads, state = pull_back(jnp.tanh(y) if cotangent is None else cotangent)
+            return {name: grads.get(name.removeprefix("d_"), y) for name in self.results}, state
 
         shardings = {name: each.type_on(self.mesh).sharding for name, each in self.results.items()}
-        return jax.jit(step, out_shardings=shardings)
+        return jax.jit(step, out_shardings=(shardings, None))
 
-    def apply(self, o: Arrays, collective: bool) -> jax.Array:
+    def apply(self, o: Arrays, collective: bool, fp8: Sequence[QuantizerSet] | None = None) -> jax.Array:
         sets = [CollectiveOpSet.create(op if collective else CollectiveOp.NONE) for op in self.ops]
-        fp8 = make_set(contexts.recipe.value, lambda name, initial: initial * _SETTLED_SCALE)
-        shared: dict[str, Any] = {"bias": o.get("bias"), "quantizer_set": fp8}
+        fp8 = fp8 or self._quantizers()
+        shared: dict[str, Any] = {"bias": o.get("bias"), "quantizer_set": fp8[0]}
         match self.kind.partition("-")[0]:
             case "dense":
                 return dense(o["x"], o["kernel"], contracting_dims=((2,), (0,)), collective_op_set=sets[0], **shared)
@@ -127,8 +129,13 @@ class Layer:
             dot_2_input_axes=WIDE,
             activation_type=self.activations,
             collective_op_sets=sets,
-            quantizer_sets=(fp8, fp8),
+            quantizer_sets=fp8,
         )
+
+    def _quantizers(self) -> list[QuantizerSet]:
+        sets = [make_set(contexts.recipe.value, lambda name, initial: initial * _SETTLED_SCALE) for _ in self.ops]
+        # In training the state is an argument, which XLA cannot fold into constants.
+        return jax.lax.optimization_barrier(sets) if jax.tree.leaves(sets) else sets
 
     def _field(self, name: str, shape: Any, spec: Any, deviation: float = 1, mean: float = 0) -> Field:
         fitted = tuple(to_spec(dividing(from_spec(spec, len(shape)), shape, self.mesh)))

@@ -152,6 +152,7 @@ def test_fp8_compiles_cleanly_and_multiplies_fp8(kind, assert_clean):
     assert_clean(2)
     operands = re.findall(r'"mosaic_gpu_v2", operand_layout_constraints={(\w+)\[[^ ]* (\w+)\[', text)
     assert sorted(operands) == [("f8e4m3fn", "f8e4m3fn"), ("f8e5m2", "f8e4m3fn")]
+    assert re.findall(r'custom_call_target="(__cublas[^"]*)"', text) == ["__cublas$lt$matmul$f8"]
 
 
 def test_a_signal_follows_its_data_at_system_scope_and_every_wait_can_end(monkeypatch, capfd):
@@ -271,7 +272,7 @@ def test_a_trace_that_jax_reuses_for_another_device_order_is_refused():
             function.lower(jax.eval_shape(lambda: layer.operands))
 
 
-def test_auto_takes_it_only_as_a_saved_winner_with_its_tiles_and_not_in_fp8(tmp_path, monkeypatch):
+def test_auto_takes_it_only_as_a_saved_winner_with_its_tiles_and_its_recipe(tmp_path, monkeypatch):
     workload = Layer("dense-all_gather", UNEVEN, "bfloat16", h100s(1, 8), True)
 
     def decide():
@@ -285,8 +286,15 @@ def test_auto_takes_it_only_as_a_saved_winner_with_its_tiles_and_not_in_fp8(tmp_
     winners.save(tmp_path / "winners", [entry])
     monkeypatch.setenv("TE_CGEMM_WINNERS", str(tmp_path / "winners"))
     assert decide()[1] == ["128", "256"]
-    with te.autocast(True, te.recipe.Float8CurrentScaling()), pytest.warns(UserWarning, match="not checked it in FP8"):
-        assert not decide()[1]
+    with te.autocast(True, te.recipe.Float8CurrentScaling()):
+        in_fp8, tiles = decide()
+        assert not tiles
+        winners.save(tmp_path / "fp8", [entry | {"call": json.loads(in_fp8.call)}])
+        monkeypatch.setenv("TE_CGEMM_WINNERS", str(tmp_path / "fp8"))
+        assert decide()[1] == ["128", "256"]
+        with jax.default_matmul_precision("highest"), pytest.warns(UserWarning, match="only the fast FP8 sums"):
+            assert not decide()[1]
+    assert not decide()[1]
 
 
 def test_explain_prices_it_from_a_stated_assumption():

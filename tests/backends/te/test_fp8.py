@@ -54,10 +54,11 @@ def test_quantized_values_and_scales_are_equal(recipe, role, name):
             values, scales, expected_scales = ours.cast(x, scale), 1 / scale, expected.scale_inv[0]
         assert values.dtype == expected.data.dtype
         np.testing.assert_array_equal(scales, expected_scales)
-        if (
-            name == "zeros"
-        ):  # TE's JAX code divides a block of zeros by a subnormal, which CPUs flush. Its kernels give 0.
+        # TE's JAX code divides a block of zeros by a subnormal, which CPUs flush. Its kernels give 0.
+        if name == "zeros":
             assert not values.astype(float).any()
+        elif name == "inf":  # TE hides it as the largest finite value.
+            np.testing.assert_array_equal(values.astype(float), np.where(CORNER, np.nan, expected.data.astype(float)))
         else:
             np.testing.assert_array_equal(values.astype(float), expected.data.astype(float))
 
@@ -101,7 +102,7 @@ def test_delayed_scalings_state_matches_over_ten_steps(algorithm):
     original, ours = theirs.flax.DenseGeneral(128), te.flax.DenseGeneral(128, collective_op=AG.forward)
     with both(recipe)[0]:
         expected = actual = nn.unbox(original.init(jax.random.key(0), jnp.ones((2, 64, 64))))
-    for number, scale in enumerate([1, 50, 2, 0, 0.1, np.inf, 3, 0.2, 0.3, 7]):
+    for number, scale in enumerate([1, 50, 2, 0, 0.1, 9, 3, 0.2, 0.3, 7]):
         x = jnp.asarray(normal(number, (2, 64, 64)) * scale)
         with both(recipe)[0]:
             expected = theirs.update_collections({"fp8_metas": step(original, expected, x)[1]["fp8_metas"]}, expected)
@@ -115,3 +116,33 @@ def test_recipes_and_options_that_we_lack_raise():
     for recipe in (their_recipes.NVFP4BlockScaling(), their_recipes.Float8CurrentScaling(use_power_2_scales=True)):
         with pytest.raises(NotImplementedError, match=type(recipe).__name__), te.autocast(True, recipe):
             pass
+
+
+def test_the_hook_opens_the_state_of_tes_hook_and_advances_it_alike():
+    recipe, x = RECIPES["delayed"], jnp.asarray(normal(0, (2, 64, 64)))
+    original = nn.Dense(128, dot_general_cls=theirs.flax.make_dot_general_cls(recipe))
+    ours = nn.Dense(128, dot_general_cls=te.flax.make_dot_general_cls(recipe, AG.forward))
+    with theirs.autocast(False, mesh_resource=theirs.MeshResource()):
+        variables = original.init(jax.random.key(0), x)
+        expected = step(original, variables, x)
+    with jax.set_mesh(mesh_of(2, 2)):
+        actual = jax.jit(step, static_argnums=0)(ours, variables, x)
+    assert "x_scale" in actual[1]["_overwrite_with_gradient"]["TEWrapper_dot_general_0"]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), actual, expected)
+
+
+def test_create_set_takes_tes_own_objects():
+    from transformer_engine.jax.quantize import AmaxComputeAlgo, QuantizeMeta, QuantizeMetaSet, ScalingMode
+
+    options = {"margin": 2, "amax_compute_algo": AmaxComputeAlgo.MOST_RECENT}
+    meta = QuantizeMeta(scale=jnp.full(1, 3.0), amax_history=jnp.arange(4.0), **options)
+    arguments = 1, ScalingMode.DELAYED_TENSOR_SCALING, jnp.float8_e4m3fn, jnp.float8_e5m2, True
+    expected, actual = (
+        factory.create_set(*arguments, quantize_meta_set=QuantizeMetaSet(meta, meta, meta)).dgrad
+        for factory in (theirs.quantize.QuantizerFactory, te.QuantizerFactory)
+    )
+    x = jnp.asarray(BASE)
+    np.testing.assert_array_equal(actual.cast(x, actual.scale_for(None)), expected.quantize(x, True, False).data)
+    np.testing.assert_allclose(actual.after(jnp.abs(x).max()).scale, expected.scale, rtol=1e-6)
+    with pytest.raises(NotImplementedError, match="NVFP4_1D_SCALING"):
+        te.QuantizerFactory.create_set(scaling_mode=ScalingMode.NVFP4_1D_SCALING)

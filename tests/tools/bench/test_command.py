@@ -13,6 +13,7 @@ def test_bench_saves_a_winner_that_auto_then_follows(jobs):
     job = jobs.run(*CLI, "bench", *layer, *QUICK, "--save", "winners.json", "--plot", "plot.svg")
     report = json.loads(job.stdout)
     rows = {row["name"]: row for row in report["cases"][1]["candidates"]}
+    rows.pop("te", None)  # Where TE is installed, a row says why it cannot run.
     assert list(rows) == ["gemm alone", "collective alone", "plain", "xla", "ring", "ring-bulk", "auto"]
     assert rows["ring"]["speedup"] == rows["plain"]["seconds"] / rows["ring"]["seconds"]
     assert "show nothing about overlap" in report["warnings"][0]
@@ -59,3 +60,12 @@ def test_a_whole_step_and_its_utilization_gate(jobs, model, peak, status):
 def test_doctor(jobs):
     report = json.loads(jobs.run(*CLI, "doctor", "--json").stdout)
     assert (report["backends"]["ring"]["usable"], "jax" in report["versions"]) == (True, True)
+
+
+def test_a_winner_in_fp8_is_followed_only_with_its_recipe(jobs):
+    layer, fp8 = ["--collective-type", "all_gather", "-n", 1, "--num-devices-per-process", 2], "--quantize-recipe"
+    job = jobs.run(*CLI, "bench", *layer, *QUICK, fp8, "DelayedScaling", "--backend", "xla", "--save", "winners.json")
+    assert job.status == 0, job.text
+    for recipe, followed in (("DelayedScaling", True), ("Float8CurrentScaling", False)):
+        job = jobs.run(*CLI, "explain", *layer, fp8, recipe, "--json", TE_CGEMM_WINNERS="winners.json")
+        assert ("saved benchmark" in json.loads(job.stdout)["layers"][0]["reason"]) == followed

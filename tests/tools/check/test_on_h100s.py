@@ -5,6 +5,7 @@ import pytest
 
 import te_cgemm as te
 from te_cgemm._src.config import contexts
+from te_cgemm._src.fp8.precision import exact_float32
 from te_cgemm._src.selection.fastest import covering_choices
 from te_cgemm._src.selection.picks import everywhere, label
 from te_cgemm._src.tools.check.evidence import backend_problems
@@ -23,7 +24,7 @@ def assert_recognised(choices_for, devices, recipe):
         for choice in choices_for(len(case.ops)):
             with (
                 jax.set_mesh(mesh),
-                jax.default_matmul_precision("highest"),
+                exact_float32(),
                 contexts.backend(choice),
                 te.autocast(bool(recipe), recipe),
             ):

@@ -31,6 +31,7 @@ _CAVEATS = {
 class Fused(Backend):
     name = "fused"
     needs_order = True
+    applies_scales = True
     private_names = (CONCRETE_MESH, LOWERED_FOR_DEVICES)
     alone = LOOPED_BACK
     checks_on_one_gpu = True

@@ -60,8 +60,8 @@ def refusals(call: Call) -> list[str]:
         found.append(f"its results must be one of {', '.join(_RESULTS)}")
     for weights, quantizers in zip(call.plan.products, call.quantizers, strict=True):
         found += _operand_problems(plan, weights, quantizers, peers)
-        if quantizers.x is not None and not call.by_name:
-            found.append("`bench` has not checked it in FP8; ask for it by name")
+        if quantizers and plan.sums_precisely:
+            found.append("it has only the fast FP8 sums; leave the precision at its default")
     return list(dict.fromkeys(found))
 
 

@@ -64,8 +64,7 @@ class Product:
         """The same on one rank's arrays, with a plain GEMM and plain collectives."""
         (tokens, weights, scale, _), cargo = operands, self.cargo(operands)
         gathered = [] if cargo is None else [links.gather(cargo, 1)]
-        factors = gathered[0] if self.gathers else tokens, weights
-        lhs, rhs = (each if scale is None else each.astype(jnp.bfloat16) for each in factors)
-        result = jnp.tensordot(lhs, rhs, ((2,), (self.contracted_dim,)), preferred_element_type=jnp.float32)
+        dims = ((2,), (self.contracted_dim,)), ((), ())
+        result = jax.lax.dot_general(gathered[0] if self.gathers else tokens, weights, dims, None, jnp.float32)
         result = (result if scale is None else result * scale).astype(self.dtype)
         return [result if self.gathers else links.scatter(result, 1), *gathered[: self.returns_gathered]]

@@ -25,9 +25,10 @@ class Bulk(Ring):
     def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
         whole, rearranging = sizes.gemm(sizes.ranks), [Step([sizes.copy(sizes.ranks * sizes.features)])]
         if sizes.gathers:
-            return [Step([whole], sizes.collective_bytes)] * 2 + rearranging * (sizes.has_outer_dim and sizes.in_order)
+            both = [Step([whole], sizes.collective_bytes(gathered)) for gathered in (True, False)]
+            return both + rearranging * (sizes.has_outer_dim and sizes.in_order)
         chunk = [sizes.gemm(1), *[sizes.copy(sizes.features)] * sizes.in_order, sizes.copy(sizes.hidden)]
-        return [*sizes.ring(chunk), Step([whole]), *rearranging * (not sizes.in_order)]
+        return [*sizes.ring(chunk, True), Step([whole]), *rearranging * (not sizes.in_order)]
 
     @classmethod
     def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:

@@ -8,7 +8,6 @@ from jax.lax import optimization_barrier as fence
 from te_cgemm._src.backends.base import GATHERS, SCATTERS, Backend, Call, Footprint, Wide
 from te_cgemm._src.backends.te import job, limits, machine
 from te_cgemm._src.compat.private import CONCRETE_MESH, LOWERED_FOR_DEVICES
-from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.partition.mesh import AnyMesh
 
 
@@ -16,6 +15,7 @@ from te_cgemm._src.partition.mesh import AnyMesh
 class TransformerEngine(Backend):
     name = "te"
     needs_order = True
+    applies_scales = True
     private_names = (CONCRETE_MESH, LOWERED_FOR_DEVICES)
     is_preferred = True
 
@@ -63,5 +63,5 @@ class TransformerEngine(Backend):
             scales[0] = self.links.gather(scales[0].view("uint8"), 1).view(scales[0].dtype)
         group = self.plan.group
         job.claim(group.size, self.plan.mesh.size)
-        product = Product(gathers, group.axes[0], group.size, weights_dim, Variable.PRECISE_FP8_SUMS.is_on())
+        product = Product(gathers, group.axes[0], group.size, weights_dim, bool(scales) and self.plan.sums_precisely)
         return collective_gemm(product, *operands, *scales)

@@ -27,7 +27,7 @@ class BenchFlags:
         clashes = {
             "--single-gpu takes no --model, --save or --quantize-recipe": self.single_gpu and more,
             "--single-gpu runs in one process": self.single_gpu and (processes or 1) > 1,
-            "--save takes no --model, --share-gpus or --quantize-recipe": self.save and (model or share_gpus or recipe),
+            "--save takes no --model or --share-gpus": self.save and (model or share_gpus),
             "--link-gbps needs --single-gpu": self.link_gbps and not self.single_gpu,
             "--memory-budget needs --save": self.memory_budget and not self.save,
             "--dump-hlo needs --model": self.dump_hlo and not model,

@@ -58,10 +58,10 @@ def bench_layer(layer: Layer, asked: Sequence[str], rounds: int, on_round: Calla
             others |= _forward_only(others, build)
         if jax.default_backend() != "cpu":
             others = {"windowed einsum": _compile_windowed(layer, operands)} | others
-    expected, limit = same_shard_of(plain.call()), FP8_LIMIT if in_fp8 else LIMITS[layer.dtype]
+    expected, limit = same_shard_of(plain.call()[0]), FP8_LIMIT if in_fp8 else LIMITS[layer.dtype]
     for name, candidate in others.items():
         if candidate.call:
-            comparisons = compare_everywhere(candidate.call(), expected, name, "plain result", limit)
+            comparisons = compare_everywhere(candidate.call()[0], expected, name, "plain result", limit)
             if wrong := [each.describe() for each in comparisons if not each.ok]:
                 candidate.call, candidate.row = None, {"wrong": wrong}
     call = next(json.loads(each.decisions[0].call) for each in others.values() if each.decisions)

@@ -69,7 +69,7 @@ class Share:
     @property
     def link_bytes(self) -> int:
         """What one rank sends. An all-gather's backward pass scatters one gradient and gathers again for the other."""
-        return sum(each.collective_bytes * (1 + self.layer.backward * (1 + each.gathers)) for each in self.sizes)
+        return sum(each.collective_bytes(True) * (1 + self.layer.backward * (1 + each.gathers)) for each in self.sizes)
 
     def collectives(self) -> Call:
         """The plain all-gathers and reduce-scatters of the layer, on the whole mesh."""

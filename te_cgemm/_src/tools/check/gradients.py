@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from te_cgemm._src.fp8.precision import exact_float32
 from te_cgemm._src.tools.check.compare import LIMITS
 from te_cgemm._src.tools.check.shards import compare_everywhere, same_shard_of
 
@@ -57,7 +58,7 @@ def check_gradients(
 
         return step
 
-    with jax.default_matmul_precision("highest"):  # Or a GPU rounds float32 operands to 10 bits.
+    with exact_float32():
         actual = jax.jit(step_of(fn))(varied, fixed)
         expected = jax.jit(step_of(reference))(varied, fixed)
     shapes = [{name: y.shape for name, y in results.items()} for results in (actual, expected)]

@@ -11,6 +11,7 @@ import numpy as np
 from te_cgemm._src.backends import AUTO, named
 from te_cgemm._src.cluster.exchange import all_gather
 from te_cgemm._src.config import contexts
+from te_cgemm._src.fp8.precision import exact_float32
 from te_cgemm._src.partition.mesh import TPSP_AXIS
 from te_cgemm._src.selection import picks
 from te_cgemm._src.selection.choice import recording_decisions
@@ -28,7 +29,7 @@ Report = dict[str, Any]
 def run_check(request: CheckRequest, begin: Callable[[str], None] = lambda step: None) -> Report:
     (mesh, shapes, about), cases = arrange(request), list[Report]()
     positions = sample.choose_positions(shapes, mesh.shape[TPSP_AXIS], request.seed)
-    with jax.set_mesh(mesh), jax.default_matmul_precision("highest"), recipe_of(request):
+    with jax.set_mesh(mesh), exact_float32(), recipe_of(request):
         for dtype, kind in itertools.product(request.dtype or ["bfloat16"], request.kinds):
             layer = Layer(kind, shapes, dtype, mesh, for_check=True, seed=request.seed)
             begin(f"checking {_name(layer)}")
@@ -69,16 +70,16 @@ def _check(layer: Layer, choices: Sequence[Choice], positions: np.ndarray) -> It
     in_full = len(positions) == layer.shapes.sequence
     sampled = cotangent if in_full else layer.cotangent.placed_on(layer.mesh, only_at=positions)
     oracle, reference = sample.run_oracle(layer, positions).pair, layer.step(collective=False)
-    trust = compare_everywhere(reference(operands, sampled), oracle, "the reference", "oracle", limit)
-    expected = same_shard_of(reference(operands, cotangent))
+    trust = compare_everywhere(reference(operands, sampled)[0], oracle, "the reference", "oracle", limit)
+    expected = same_shard_of(reference(operands, cotangent)[0])
     for choice in choices:
         with contexts.backend(choice):
             ours, label = layer.step(collective=True).lower(operands, cotangent).compile(), picks.label(choice)
         problems = evidence.backend_problems(ours.as_text(), choice, layer.ops, layer.mesh)
         problems = list(dict.fromkeys(problem for rank in all_gather("check", problems) for problem in rank))
-        results = ours(operands, cotangent)
+        results = ours(operands, cotangent)[0]
         comparisons = compare_everywhere(results, expected, label, "reference", reference_limit)
-        results = results if in_full else ours(operands, sampled)
+        results = results if in_full else ours(operands, sampled)[0]
         comparisons += compare_everywhere(results, oracle, label, "oracle", limit)
         yield _report(layer, choice, limit, comparisons + trust, problems)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
+from te_cgemm._src.fp8.sets import NVTE_FP8_COLLECTION_NAME
 from te_cgemm._src.ops.layernorm_dense import layernorm_dense
 from te_cgemm._src.partition.collectives import CollectiveOp, CollectiveOpSet
 from te_cgemm._src.partition.logical import with_sharding_constraint_by_logical_axes as constrain
@@ -102,7 +103,7 @@ class Gpt(nn.Module):
         x = constrain(constrain(table, ("vocabulary", None))[tokens] + positions[: tokens.shape[1]], TOKENS)
         blocks = nn.scan(
             Block,
-            variable_axes={"params": 0},
+            variable_axes={"params": 0, NVTE_FP8_COLLECTION_NAME: 0},
             split_rngs={"params": True},
             length=s.layers,
             metadata_params={nn.PARTITION_NAME: None},

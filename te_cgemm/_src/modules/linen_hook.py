@@ -1,0 +1,50 @@
+"""The `dot_general` hook as a Linen module, which can hold FP8 state."""
+
+import functools
+from typing import Any
+
+import jax
+from flax import linen as nn
+
+from te_cgemm._src.config import contexts
+from te_cgemm._src.fp8.recipes import Recipe, as_recipe
+from te_cgemm._src.fp8.sets import HOOK_COLLECTION, make_set
+from te_cgemm._src.ops.hook import CollectiveDotGeneral, collective_dot_general
+from te_cgemm._src.partition.collectives import CollectiveOp
+from te_cgemm._src.partition.logical import LogicalAxes
+
+
+def make_dot_general_cls(
+    recipe: Any,
+    collective_op: CollectiveOp = CollectiveOp.NONE,
+    *,
+    kernel_axes: LogicalAxes = None,
+    transpose_batch_sequence: bool = False,
+) -> type[nn.Module]:
+    """:func:`te_cgemm.collective_dot_general` as a module class, for the `dot_general_cls=` of a stock Linen layer.
+
+    As in TE, delayed scaling's state is in the collection "_overwrite_with_gradient".
+
+    Args:
+        recipe: The FP8 recipe, ours or TE's. It needs no :func:`te_cgemm.autocast`. None follows the enclosing one.
+        collective_op: The collective to hide behind the GEMM.
+        kernel_axes, transpose_batch_sequence: As for :func:`te_cgemm.dense`.
+    """
+    hook = collective_dot_general(
+        collective_op, kernel_axes=kernel_axes, transpose_batch_sequence=transpose_batch_sequence
+    )
+    return _class_for(recipe and as_recipe(recipe), hook)
+
+
+@functools.cache  # Equal arguments give the same class, so that jit does not trace a model again.
+def _class_for(recipe: Recipe | None, hook: CollectiveDotGeneral) -> type[nn.Module]:
+    # Flax names the state after the class, and this name opens TE's checkpoints.
+    class TEWrapper_dot_general(nn.Module):
+        @nn.compact
+        def __call__(self, *operands: Any, **options: Any) -> jax.Array:
+            def store(name: str, initial: jax.Array) -> jax.Array:
+                return self.variable(HOOK_COLLECTION, name, lambda: initial).value
+
+            return hook.apply(make_set(recipe or contexts.recipe.value, store), *operands, **options)
+
+    return TEWrapper_dot_general
