@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from importlib.metadata import distributions
 from pathlib import Path
 
 import jax
@@ -39,10 +40,10 @@ def test_reports_keep_their_fields(release, report, jobs):
     job = jobs.run(*CLI, *write.REPORTS[report].split(), "--json")
     assert job.status == 0, job.text
     # bench gives this figure only if the plain layer happens to be slower than its GEMMs.
-    assert lost(release, report, write.fields(json.loads(job.stdout))) in (
-        [],
-        [".cases[].candidates[].overlap_efficiency"],
-    )
+    optional = {".cases[].candidates[].overlap_efficiency"}
+    if not any(distributions(name="jax-cuda13-plugin")):  # doctor lists what is installed.
+        optional.add(".versions.jax-cuda13-plugin")
+    assert not lost(release, report, write.fields(json.loads(job.stdout)) | optional)
 
 
 @pytest.mark.parametrize("name", ["linen", "nnx", "quantizers"])

@@ -90,9 +90,11 @@ class Share:
         def all_products(operands: Sequence[Arrays]) -> list[Any]:
             return [run(each, a) for run, each, a in zip(runs, self.sizes, operands, strict=True)]
 
+        # On CPU, JAX 0.10.2 drops the ring's fences early, and then computes one chunk for all that are alike.
+        options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if jax.default_backend() == "cpu" else None
         with jax.set_mesh(Mesh(jax.local_devices()[:1], "one")):
             operands = [self._random_operands(each) for each in self.sizes]
-            return partial(jax.jit(all_products).lower(operands).compile(), operands)
+            return partial(jax.jit(all_products).lower(operands).compile(options), operands)
 
     def _random_operands(self, each: Sizes) -> Arrays:
         def random(seed: int, *shape: int) -> jax.Array:  # A GPU multiplies zeros faster.
