@@ -8,6 +8,8 @@ __version__ = "0.1.0"
 
 # The names are listed in __init__.pyi. They load on first use, so that starting ranks and `--help` import no JAX.
 __getattr__, __dir__, _names = _lazy.attach_stub(__name__, __file__)
-__all__ = [name for name in _names if name not in ("errors", "flax", "nnx", "recipe", "sharding")]
+__all__ = [
+    name for name in _names if name not in ("checkpoint_policies", "errors", "flax", "nnx", "recipe", "sharding")
+]
 
 _pickles.serve_old_paths()

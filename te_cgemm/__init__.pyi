@@ -1,3 +1,4 @@
+from . import checkpoint_policies as checkpoint_policies
 from . import errors as errors
 from . import flax as flax
 from . import nnx as nnx
@@ -15,6 +16,7 @@ from ._src.fp8.factory import QuantizeMeta as QuantizeMeta
 from ._src.fp8.factory import QuantizeMetaSet as QuantizeMetaSet
 from ._src.fp8.factory import QuantizerFactory as QuantizerFactory
 from ._src.fp8.factory import ScalingMode as ScalingMode
+from ._src.fp8.factory import is_fp8_available as is_fp8_available
 from ._src.fp8.sets import NVTE_FP8_COLLECTION_NAME as NVTE_FP8_COLLECTION_NAME
 from ._src.fp8.sets import noop_quantizer_set as noop_quantizer_set
 from ._src.fp8.state import next_fp8_state as next_fp8_state
@@ -23,6 +25,7 @@ from ._src.launch.join import initialize as initialize
 from ._src.linear.sharing import share_gather as share_gather
 from ._src.ops.dense import dense as dense
 from ._src.ops.dense import gemm as gemm
+from ._src.ops.einsum import collective_einsum as collective_einsum
 from ._src.ops.hook import collective_dot_general as collective_dot_general
 from ._src.ops.layernorm_dense import layernorm_dense as layernorm_dense
 from ._src.ops.layernorm_mlp import layernorm_mlp as layernorm_mlp

@@ -1,7 +1,14 @@
 """Linen layers with the arguments, parameters and results of Transformer Engine's."""
 
-from te_cgemm._src.modules.linen import DenseGeneral, LayerNormDenseGeneral, LayerNormMLP
+from te_cgemm._src.modules.linen import DenseGeneral, LayerNorm, LayerNormDenseGeneral, LayerNormMLP
 from te_cgemm._src.modules.linen_hook import make_dot_general_cls
 from te_cgemm._src.partition.logical import extend_logical_axis_rules
 
-__all__ = ["DenseGeneral", "LayerNormDenseGeneral", "LayerNormMLP", "extend_logical_axis_rules", "make_dot_general_cls"]
+__all__ = [
+    "DenseGeneral",
+    "LayerNorm",
+    "LayerNormDenseGeneral",
+    "LayerNormMLP",
+    "extend_logical_axis_rules",
+    "make_dot_general_cls",
+]

@@ -1,5 +1,12 @@
 """The layers of `te_cgemm.flax`, for NNX."""
 
-from te_cgemm._src.modules.nnx import DenseGeneral, Fp8Meta, LayerNormDenseGeneral, LayerNormMLP, make_dot_general_cls
+from te_cgemm._src.modules.nnx import (
+    DenseGeneral,
+    Fp8Meta,
+    LayerNorm,
+    LayerNormDenseGeneral,
+    LayerNormMLP,
+    make_dot_general_cls,
+)
 
-__all__ = ["DenseGeneral", "Fp8Meta", "LayerNormDenseGeneral", "LayerNormMLP", "make_dot_general_cls"]
+__all__ = ["DenseGeneral", "Fp8Meta", "LayerNorm", "LayerNormDenseGeneral", "LayerNormMLP", "make_dot_general_cls"]

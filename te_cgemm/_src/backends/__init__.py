@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 AUTO = "auto"
 PLAIN = "xla"  # It hides nothing, and is what the others must beat.
 PORTABLE = "ring"  # What `auto` takes on a device that it has no model of.
+LEFT_TO_XLA = "left to XLA"  # How the reason begins for a call that gets no backend at all.
 LISTED = {
     PORTABLE: f"{__name__}.ring.backend:Ring",
     "ring-bulk": f"{__name__}.ring.bulk:Bulk",

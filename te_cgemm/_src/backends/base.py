@@ -63,6 +63,7 @@ class Backend(abc.ABC):
     modelled_passes: ClassVar[tuple[str, ...]] = ()
     # What becomes of its transfers on `ImaginedLinks`, if it can run on them.
     alone: ClassVar[str] = ""
+    is_opaque: ClassVar[bool] = False  # XLA cannot split its kernels along a vmap's dim.
     checks_on_one_gpu: ClassVar[bool] = False  # With one GPU, `check` lets its ranks share it in place of using CPUs.
     private_names: ClassVar[tuple[str, ...]] = ()  # Those of JAX that it needs. Without one, it alone is refused.
 
@@ -96,7 +97,11 @@ class Backend(abc.ABC):
         """What this JAX lacks for it, or else its refusals of `call`."""
         remedy = "install a JAX that te_cgemm's README lists, or upgrade te_cgemm"
         lacking = [f"JAX {jax.__version__} has no {name}; {remedy}" for name in cls.private_names if not exists(name)]
-        return lacking if lacking or call is None else cls.refusals(call)
+        if lacking or call is None:
+            return lacking
+        if cls.is_opaque and (axes := call.plan.vmapped_axes):
+            return [f"a vmap's dim is split over {min(axes)!r}; map that axis with shard_map"]
+        return cls.refusals(call)
 
     @classmethod
     def peers_on(cls, mesh: AnyMesh) -> tuple[str, str] | None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-_NAME = re.compile(r"te_cgemm_work_(\d+)_(\d+)_(\d+)_(\d+)((?:_\d+)*)")
+_NAME = re.compile(r"te_cgemm_work((?:_\d+){5,})")
 _SCOPE = re.compile(r"te_cgemm\.([\w-]+)\.(\w+)\.(forward|backward)")
 
 
@@ -27,6 +27,7 @@ class Scope(NamedTuple):
 class Mark(NamedTuple):
     """A GEMM that makes its own transfer."""
 
+    needed_flops: int
     flops: int  # With what whole tiles and whole waves of them waste.
     lone_flops: int  # Those before the first byte can leave, or after the last has come.
     operand_bits: int
@@ -40,5 +41,5 @@ class Mark(NamedTuple):
     def read(op_name: str) -> "Mark | None":
         if not (found := _NAME.search(op_name)):
             return None
-        flops, lone_flops, bits, sent = map(int, found.groups()[:4])
-        return Mark(flops, lone_flops, bits, sent, tuple(map(int, found[5].split("_")[1:])))
+        needed_flops, flops, lone_flops, bits, sent, *axes = map(int, found[1].split("_")[1:])
+        return Mark(needed_flops, flops, lone_flops, bits, sent, tuple(axes))

@@ -16,6 +16,11 @@ def vary_over(array: jax.Array, axes: Iterable[str]) -> jax.Array:
     return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
+def vary_if_reduced(array: jax.Array) -> jax.Array:
+    reduced = tuple(sorted(jax.typeof(array).manual_axis_type.reduced))
+    return jax.lax.pcast(array, reduced, to="varying") if reduced else array
+
+
 def tracks_variance(mesh: Any) -> bool:
     """False inside `shard_map(check_vma=False)`."""
     return not mesh.manual_axes or bool(varying_axes(jax.lax.axis_index(mesh.manual_axes[0])))

@@ -1,19 +1,22 @@
 """Settings that surround a call. Each takes part in jit's cache key, so that a change retraces."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, fields
+from typing import Any
 
 import jax
 
 from te_cgemm._src.config import environment
+from te_cgemm._src.config.followed import Followed
 
 Resource = str | tuple[str, ...] | None
 
-mesh_resource = jax.make_user_context(None)
-recipe = jax.make_user_context(None)
+mesh_resource = Followed("sharding", "_GLOBAL_MESH_RESOURCE", lambda theirs: _as_own(theirs))
+recipe = Followed("quantize.helper", "_GLOBAL_RECIPE")  # Read it through `fp8.recipes.current_recipe`.
 backend = jax.make_user_context(None)  # A name, or a backend and its tuning for each pass of each product.
 decision_log = jax.make_user_context(None)
+collectives_off = jax.make_user_context(False)  # For the baseline that `explain` compares with.
 # The two sides of `overlap_with`: layers that run beside a scanned block's FSDP transfers, and those that follow them.
 link_is_shared = jax.make_user_context(False)
 defers_weights_grad = jax.make_user_context(False)
@@ -33,7 +36,9 @@ class MeshResource:
         tpsp_resource: The axis that the layers gather and scatter over. It can have no other role.
         fsdp_resource: Splits the batch, and also the dim of the weights that TPSP leaves whole.
         cp_resource: Context parallelism, which splits the sequence and is never gathered.
-        pp_resource, ep_resource: Pipeline and expert parallelism. They are accepted, and the layers do not use them.
+        ep_resource: Expert parallelism, which splits the batch after DP and FSDP.
+        pp_resource: Pipeline parallelism. The layers do not use it: map the stages with `shard_map`, or with `vmap`
+            and its `spmd_axis_name`.
 
     Raises:
         TypeError: An argument is of another type. An axis that the mesh lacks raises when a layer is called.
@@ -56,14 +61,32 @@ class MeshResource:
                 raise TypeError(f"MeshResource({field.name}={value!r}): pass a mesh axis name or a tuple of names.")
 
 
+def current_settings() -> Callable[[], AbstractContextManager[None]]:
+    """A block that brings back what the user's own blocks have set now."""
+    now = mesh_resource.value, recipe.value, backend.value
+
+    @contextmanager
+    def restored() -> Iterator[None]:
+        with mesh_resource(now[0]), recipe(now[1]), backend(now[2]):
+            yield
+
+    return restored
+
+
 @contextmanager
 def global_shard_guard(resource: MeshResource | None) -> Iterator[None]:
     """Name the mesh axes for the layers called inside.
 
     Args:
-        resource: The names. None keeps those of an enclosing block.
+        resource: The names, in our :class:`MeshResource` or in TE's. None keeps those of an enclosing block.
     """
-    if not isinstance(resource, MeshResource | None):
-        raise TypeError(f"mesh_resource={resource!r}: pass a te_cgemm.MeshResource.")
-    with mesh_resource(resource or mesh_resource.value):
+    with mesh_resource(_as_own(resource) or mesh_resource.value):
         yield
+
+
+def _as_own(resource: Any) -> MeshResource | None:
+    if isinstance(resource, MeshResource | None):
+        return resource
+    if type(resource).__name__ != MeshResource.__name__:
+        raise TypeError(f"mesh_resource={resource!r}: pass a te_cgemm.MeshResource.")
+    return MeshResource(*(getattr(resource, each.name, None) for each in fields(MeshResource)))

@@ -7,9 +7,18 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from te_cgemm._src.config import contexts
+from te_cgemm._src.compat.meshes import ambient_mesh
+from te_cgemm._src.fp8.limits import device_problem
 from te_cgemm._src.fp8.quantizer import Quantizer
-from te_cgemm._src.fp8.recipes import DelayedScaling, Float8CurrentScaling, Format, MXFP8BlockScaling, Recipe, as_recipe
+from te_cgemm._src.fp8.recipes import (
+    DelayedScaling,
+    Float8CurrentScaling,
+    Format,
+    MXFP8BlockScaling,
+    Recipe,
+    as_recipe,
+    current_recipe,
+)
 from te_cgemm._src.fp8.sets import QuantizerSet, make_set
 
 _FORMATS = {("float8_e4m3fn", "float8_e4m3fn"): Format.E4M3, ("float8_e4m3fn", "float8_e5m2"): Format.HYBRID}
@@ -95,9 +104,27 @@ class QuantizerFactory:
         return make() if n_quantizer_sets == 1 else tuple(make() for _ in range(n_quantizer_sets))
 
 
+def is_fp8_available(scaling_mode: Any = ScalingMode.DELAYED_TENSOR_SCALING, gpu_id: Any = None) -> tuple[bool, str]:
+    """Whether the current mesh's devices can run this kind of FP8, and if not, why. A CPU can, by emulation.
+
+    Args:
+        scaling_mode: A :class:`ScalingMode`, ours or Transformer Engine's.
+        gpu_id: It changes nothing, since the devices of a mesh are all of one kind.
+    """
+    try:
+        recipe = _recipe_of(scaling_mode, None)
+    except NotImplementedError as error:
+        return False, str(error)
+    problem = device_problem(recipe, ambient_mesh()) if recipe else ""
+    return not problem, problem
+
+
+is_scaling_mode_supported = is_fp8_available
+
+
 def _recipe_of(scaling_mode: Any, recipe: Any) -> Recipe | None:
     if scaling_mode is None:
-        return contexts.recipe.value if recipe is None else as_recipe(recipe)
+        return current_recipe() if recipe is None else as_recipe(recipe)
     if recipe is not None:
         raise ValueError("create_set got both scaling_mode and fp8_recipe. Pass one of them.")
     if (name := getattr(scaling_mode, "name", None)) not in ScalingMode.__members__:

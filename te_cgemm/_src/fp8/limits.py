@@ -6,6 +6,7 @@ from te_cgemm._src.compat.meshes import compute_capability
 from te_cgemm._src.compat.variance import tracks_variance
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.fp8.quantizer import BLOCK
+from te_cgemm._src.fp8.recipes import MXFP8BlockScaling, Recipe
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.partition.mesh import AnyMesh
 from te_cgemm._src.partition.plan import Plan
@@ -13,15 +14,19 @@ from te_cgemm._src.partition.plan import Plan
 _FIRST_WITH_FP8, _FIRST_WITH_BLOCK_SCALES = 8.9, 10.0
 
 
+def device_problem(recipe: Recipe, mesh: AnyMesh | None) -> str:
+    needed = _FIRST_WITH_BLOCK_SCALES if isinstance(recipe, MXFP8BlockScaling) else _FIRST_WITH_FP8
+    if (found := compute_capability(mesh)) is None or found >= needed:
+        return ""
+    remedy = "Use Float8CurrentScaling or DelayedScaling" if found >= _FIRST_WITH_FP8 else "Turn FP8 off"
+    return f"{type(recipe).__name__} needs compute capability {needed}; this GPU has {found}. {remedy}."
+
+
 def require_device(quantizers: QuantizerSet, mesh: AnyMesh | None) -> None:
     if quantizers.x is None:
         return
-    needed = _FIRST_WITH_BLOCK_SCALES if quantizers.x.by_block else _FIRST_WITH_FP8
-    if (found := compute_capability(mesh)) is not None and found < needed:
-        remedy = "Use Float8CurrentScaling or DelayedScaling" if found >= _FIRST_WITH_FP8 else "Turn FP8 off"
-        raise NotImplementedError(
-            f"{type(quantizers.x.recipe).__name__} needs compute capability {needed}; this GPU has {found}. {remedy}."
-        )
+    if problem := device_problem(quantizers.x.recipe, mesh):
+        raise NotImplementedError(problem)
     if mesh is not None and not tracks_variance(mesh):
         raise NotImplementedError("FP8 scales cannot agree inside shard_map(check_vma=False). Pass check_vma=True.")
 

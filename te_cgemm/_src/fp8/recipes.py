@@ -5,6 +5,8 @@ import enum
 from dataclasses import dataclass
 from typing import Any
 
+from te_cgemm._src.config import contexts
+
 
 class Format(enum.Enum):
     """`E4M3` serves both passes. `HYBRID` is E4M3 in the forward pass and E5M2 for gradients."""
@@ -62,6 +64,12 @@ _FIXED = {
     "backward_override": None,
     "enable_2d_quantization": False,
 }
+
+
+def current_recipe() -> Recipe | None:
+    """That of the innermost `autocast`, be it ours or Transformer Engine's."""
+    recipe = contexts.recipe.value
+    return None if recipe is None else as_recipe(recipe)
 
 
 def as_recipe(recipe: Any) -> Recipe:

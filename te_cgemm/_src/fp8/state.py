@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from te_cgemm._src.config import contexts
 from te_cgemm._src.fp8.quantizer import Quantizer
-from te_cgemm._src.fp8.recipes import DelayedScaling, as_recipe
+from te_cgemm._src.fp8.recipes import DelayedScaling, as_recipe, current_recipe
 from te_cgemm._src.fp8.sets import HOOK_COLLECTION, NVTE_FP8_COLLECTION_NAME, dtype_of
 
 # The path of a layer's variable, which may lie in a box, or of a quantizer's field.
@@ -34,7 +33,7 @@ def next_fp8_state(state: Any, grads: Any, recipe: Any = None) -> Any:
     """
     if (expected := _by_path(state).keys()) != (found := _by_path(grads).keys()):
         raise ValueError(f"Only one of state and grads has {min(expected ^ found)}. Pass the FP8 state's part of each.")
-    return _advanced(state, grads, contexts.recipe.value if recipe is None else as_recipe(recipe))
+    return _advanced(state, grads, current_recipe() if recipe is None else as_recipe(recipe))
 
 
 def update_collections(new: Mapping[str, Any], original: Mapping[str, Any]) -> Any:
@@ -43,7 +42,7 @@ def update_collections(new: Mapping[str, Any], original: Mapping[str, Any]) -> A
     Collections of FP8 state pass through :func:`next_fp8_state`.
     """
     states = [name for name in (NVTE_FP8_COLLECTION_NAME, HOOK_COLLECTION) if name in new and name in original]
-    advanced = {name: _advanced(original[name], new[name], contexts.recipe.value) for name in states}
+    advanced = {name: _advanced(original[name], new[name], current_recipe()) for name in states}
     return type(original)({**original, **new, **advanced})  # type: ignore[call-arg]
 
 

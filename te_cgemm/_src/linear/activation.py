@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from te_cgemm._src.linear.elementwise import is_elementwise
+
 Function = Callable[[jax.Array], jax.Array]
 
 
@@ -52,12 +54,16 @@ class Activation:
             if not callable(function) and function not in (*_FUNCTIONS, *_ELEMENTWISE_IN_JAX):
                 raise ValueError(
                     f"{argument}={functions!r}: unknown activation {function!r}. "
-                    f"Use one of {', '.join(_FUNCTIONS)}, or an elementwise function."
+                    f"Use one of {', '.join(_FUNCTIONS)}, or a function."
                 )
         known = [field.name for field in fields(Clamp)]
         if params and not set(params) <= set(known):
             raise ValueError(f"activation_params={params!r}: use only the keys {', '.join(known)}.")
         return Activation(tuple(functions), Clamp(**(params or {})))
+
+    @property
+    def is_elementwise(self) -> bool:
+        return all(isinstance(each, str) or is_elementwise(each) for each in self.functions)
 
     def __call__(self, stacked: jax.Array) -> jax.Array:
         """[..., len(functions) * features] to [..., features], in float32 inside."""

@@ -28,6 +28,10 @@ class Joint:
     name: str  # Of the activation's input, for remat's policies.
     dropout: Function | None = None  # It needs the tokens in order, so it runs only on the whole array.
 
+    @property
+    def suits_shards(self) -> bool:
+        return not self.dropout and self.activation.is_elementwise
+
     def on_whole(self, stacked: jax.Array) -> jax.Array:
         inner = self.activation.of_stacked_dim(checkpoint_name(stacked, self.name))
         return self.dropout(inner) if self.dropout else inner
@@ -38,7 +42,8 @@ def run(plan: Plan, x: jax.Array, projections: Sequence[Projection], joint: Join
     mesh, quantizers, last = plan.mesh, [each.quantizers for each in projections], plan.products[-1]
     require_blocks_in_shards(plan, quantizers)
     strategies = choose(plan, quantizers[: len(plan.products)])
-    x = constrain(x, projections[0].settings.input_layout, mesh)
+    # The plan's layout, since the named one may have the sequence whole, which would gather it once more.
+    x = constrain(x, projections[0].settings.input_layout and plan.input_layout(plan.weights[0]), mesh)
     weights = [each.weights.for_input(x, each.weights_layout, mesh) for each in projections]
     results = _collective(strategies, joint, x, weights, [each.bias for each in projections], quantizers)
     # Heads that were split apart are made whole: XLA gives attention a wrong key gradient when it does that by itself.

@@ -12,7 +12,8 @@ from te_cgemm._src.partition.plan import Plan
 
 def map_remaining_axes(plan: Plan, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
     # Mixing checked and unchecked maps would sum gradients over the outer axes twice.
-    checked = tracks_variance(plan.mesh)
+    # And under `vmap(spmd_axis_name=...)`, JAX cannot differentiate a checked one.
+    checked = tracks_variance(plan.mesh) and not plan.vmapped_axes
     shard_map = partial(jax.shard_map, mesh=plan.mesh, axis_names=plan.mapped_axes, check_vma=checked)
     mapped = shard_map(function, in_specs=in_specs, out_specs=out_specs)
     if not (plan.is_nested and checked):

@@ -6,13 +6,16 @@ from typing import Any
 
 import jax
 
+from te_cgemm._src.compat import vmaps
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.fp8.precision import fp8_precision
 from te_cgemm._src.fp8.sets import QuantizerSet, noop_quantizer_set
 from te_cgemm._src.fp8.uses import watched
+from te_cgemm._src.linear.low_rank import LowRank
 from te_cgemm._src.partition.collectives import CollectiveOp
-from te_cgemm._src.partition.layout import Layout, known_layout
+from te_cgemm._src.partition.layout import Layout, known_layout, reduced_axes
 from te_cgemm._src.partition.plan import Plan, WeightsRequest, make_plan
+from te_cgemm._src.partition.waste import Waste, vmap_obstacle, waste_of
 from te_cgemm._src.partition.weights import Weights
 
 
@@ -40,11 +43,14 @@ class Projection:
     output_layout: Layout | None = None
     quantizers: QuantizerSet = noop_quantizer_set
     split_dim: int | None = None  # The only dim of the weights that TPSP may split.
+    low_rank: LowRank | None = None
 
     def ready_for(self, inputs: Any) -> "Projection":
-        """With what FP8 must learn from the call: its precision, and whether its state is differentiated."""
+        """With the precision of now, which may be gone by the backward pass, and with FP8's state watched."""
         if not self.quantizers:
-            return self
+            asked = self.settings.precision
+            precision = jax.config.jax_default_matmul_precision if asked is None else asked
+            return replace(self, settings=replace(self.settings, precision=precision))
         settings = replace(self.settings, precision=fp8_precision(self.settings.precision))
         return replace(self, settings=settings, quantizers=watched(self.quantizers, (inputs, self.weights.stored)))
 
@@ -57,21 +63,37 @@ class Projection:
         else:
             from_activation = input_layout and input_layout[-contracting:] + ((),) * features
         hints = (known_layout(stored, self.weights_layout), from_activation)
-        return WeightsRequest(self.argument, op, stored.shape, contracting, hints, self.split_dim)
+        return WeightsRequest(self.argument, op, stored.shape, contracting, hints, self.split_dim, reduced_axes(stored))
 
 
-def plan_for(x: jax.Array, projections: Sequence[Projection]) -> Plan:
-    """For one layer, for several that share a gather of x, or for the two of an MLP."""
+def plan_for(x: jax.Array, projections: Sequence[Projection]) -> tuple[Plan | None, Waste | None]:
+    """For one layer, for several that share a gather of x, or for an MLP's two. A waste explains any lack of a plan."""
+    if unsplittable := _nothing_to_split(x, projections):
+        return None, unsplittable
     settings = projections[0].settings
     token_ndim, x_layout = x.ndim - settings.contracting, known_layout(x, settings.input_layout)
-    for stored in (each.weights.stored for each in projections):
-        if not (token_ndim and stored.ndim > settings.contracting and x.size and stored.size):
-            raise ValueError(
-                f"{settings.op} needs tokens and features to split, but the input has shape {x.shape}, the kernel has "
-                f"shape {stored.shape}, and {settings.contracting} dims of each are contracted. Add a dim, or use "
-                "CollectiveOp.NONE."
-            )
     hints = [hint and hint[:token_ndim] for hint in (x_layout, projections[0].output_layout)]
     requests = [each.request(x_layout if each.settings == settings else None) for each in projections]
     numerics = x.dtype, settings.precision, settings.out_dtype
-    return make_plan(ambient_mesh(), x.shape[:token_ndim], hints, settings.sequence_first, requests, *numerics)
+    plan = make_plan(ambient_mesh(), x.shape[:token_ndim], hints, settings.sequence_first, requests, *numerics)
+    if obstacle := vmap_obstacle(plan, any(each.quantizers for each in projections)):
+        return None, obstacle
+    return plan, waste_of(plan)
+
+
+def _nothing_to_split(x: jax.Array, projections: Sequence[Projection]) -> Waste | None:
+    settings = projections[0].settings
+    for shapes in ((x.shape, each.weights.stored.shape) for each in projections):
+        said = f"the input has shape {shapes[0]}, and the kernel has shape {shapes[1]}"
+        if min(map(len, shapes)) == settings.contracting:
+            if vmaps.is_vmapped():
+                return Waste(f"a vmap hides its tokens: {said}", "Call the layer on the whole batch, outside the vmap.")
+            raise ValueError(
+                f"{settings.op} needs tokens and features to split, but {said}, of which {settings.contracting} dims "
+                "each are contracted. Add a dim, or use CollectiveOp.NONE."
+            )
+        if any(map(jax.export.is_symbolic_dim, shapes[0] + shapes[1])):
+            return Waste(f"a size is symbolic: {said}", "Export it with fixed sizes.")
+        if 0 in shapes[0] + shapes[1]:
+            return Waste(f"it is empty: {said}")
+    return None

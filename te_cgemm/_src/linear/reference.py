@@ -6,14 +6,17 @@ import jax.numpy as jnp
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.fp8.limits import require_blocks
-from te_cgemm._src.linear.projection import Projection
+from te_cgemm._src.linear.projection import Projection, Settings
 from te_cgemm._src.linear.reference_fp8 import Dots, quantized_dot
 from te_cgemm._src.partition.layout import (
     Layout,
+    along_features,
     axes_in,
     constrain,
     dividing,
     only,
+    reduced_axes,
+    retype,
     sharding_for,
     typed_layout,
     without,
@@ -30,8 +33,14 @@ def plain_dense(x: jax.Array, projection: Projection) -> jax.Array:
     token_ndim = x.ndim - contracting
     out_sharding = None
     if mesh is not None and mesh.explicit_axes:
-        layout = only(wanted or _natural_layout(x, weights, contracting, mesh), mesh.explicit_axes)
-        out_sharding = sharding_for(dividing(layout, x.shape[:token_ndim] + weights.shape[contracting:], mesh), mesh)
+        layout = only(wanted or _natural_layout(x, weights, projection.settings, mesh), mesh.explicit_axes)
+        layout = dividing(layout, x.shape[:token_ndim] + weights.shape[contracting:], mesh)
+        if reduced_axes(weights):
+            # JAX leaves the weights' gradient unreduced only if both of its factors split their tokens alike.
+            tokens = without(layout[:token_ndim], axes_in(typed_layout(x)[token_ndim:]))
+            x = retype(x, tokens + typed_layout(x)[token_ndim:], mesh)
+            wanted, layout = wanted or layout, tokens + layout[token_ndim:]
+        out_sharding = sharding_for(layout, mesh)
     wide_dtype = jnp.promote_types(x.dtype, jnp.float32)
     weights, dtype = weights.astype(x.dtype), projection.settings.out_dtype or x.dtype
     sum_dtype = wide_dtype if Variable.REDUCE_IN_FLOAT32.is_on() else dtype
@@ -40,17 +49,21 @@ def plain_dense(x: jax.Array, projection: Projection) -> jax.Array:
         y = quantized_dot(dots, x, weights, quantizers)
     else:
         dims = ((tuple(range(token_ndim, x.ndim)), tuple(range(contracting))), ((), ()))
-        y = jax.lax.dot_general(x, weights, dims, preferred_element_type=sum_dtype, out_sharding=out_sharding)
+        y = jax.lax.dot_general(x, weights, dims, projection.settings.precision, sum_dtype, out_sharding=out_sharding)
     if bias is not None:
         if out_sharding is not None and mesh is not None:
-            bias = jax.reshard(bias, sharding_for(typed_layout(y)[token_ndim:], mesh))
-        y = y.astype(wide_dtype) + jnp.expand_dims(bias.astype(wide_dtype), range(token_ndim))
-    return constrain(y.astype(dtype), wanted, mesh)
+            bias = retype(bias, typed_layout(y)[token_ndim:], mesh)
+        y = y.astype(wide_dtype) + along_features(bias.astype(wide_dtype), y)
+    # Even a constraint that changes nothing can make XLA split the gradients otherwise than for a bare dot.
+    is_done = mesh is not None and not mesh.auto_axes and typed_layout(y) == wanted
+    return y.astype(dtype) if is_done else constrain(y.astype(dtype), wanted, mesh)
 
 
-def _natural_layout(x: jax.Array, weights: jax.Array, contracting: int, mesh: AnyMesh) -> Layout:
+def _natural_layout(x: jax.Array, weights: jax.Array, settings: Settings, mesh: AnyMesh) -> Layout:
     """Explicit axes need the output's layout spelled out: the operands', with each axis used once."""
-    tokens, features = typed_layout(x)[: x.ndim - contracting], typed_layout(weights)[contracting:]
-    roles = roles_of(mesh)
+    tokens, features = typed_layout(x)[: -settings.contracting], typed_layout(weights)[settings.contracting :]
+    roles, sequence_dim = roles_of(mesh), int(len(tokens) > 1 and not settings.sequence_first)
+    if settings.op.is_reduce_scatter and tokens and set(roles.tpsp).isdisjoint(axes_in(tokens)):
+        tokens = (*tokens[:sequence_dim], tokens[sequence_dim] + roles.tpsp, *tokens[sequence_dim + 1 :])
     tokens = without(tokens, set(axes_in(features)) & set(roles.tpsp + roles.tp))
     return tokens + without(features, axes_in(tokens))

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from te_cgemm._src.backends.base import Backend
 from te_cgemm._src.backends.fp8 import Scales, gemms_for
@@ -19,6 +18,7 @@ from te_cgemm._src.backends.marks import Scope
 from te_cgemm._src.compat.variance import varying_axes
 from te_cgemm._src.fp8.quantizer import largest_magnitude, on_all_devices
 from te_cgemm._src.fp8.sets import QuantizerSet
+from te_cgemm._src.linear.remat import as_dot_result
 from te_cgemm._src.partition.plan import WeightsPlan
 from te_cgemm._src.partition.weights import Weights, to_gradients, to_matrix
 from te_cgemm._src.selection.choice import Strategy
@@ -80,7 +80,7 @@ def _forward(
     product: Product, stored_dtypes: Any, x: Any, weights: Arrays, quantizers: QuantizerSet
 ) -> tuple[Any, Any]:
     y, saved = _multiply(product, x, weights, quantizers)
-    return jax.tree.map(_as_dot_result, y), saved
+    return jax.tree.map(as_dot_result, y), saved
 
 
 def _backward(product: Product, stored_dtypes: Any, saved: Any, dy: Any) -> tuple[Any, Arrays, QuantizerSet]:
@@ -133,11 +133,6 @@ def _encode(backend: Backend, role: str, value: Any, purpose: str) -> Any:
 
 def _varying(x: Any) -> frozenset[str]:
     return varying_axes(jax.tree.leaves(x)[0])
-
-
-def _as_dot_result(y: jax.Array) -> jax.Array:
-    """Let remat's dot-saving policies save the finished result, not the chunks. XLA removes the product with one."""
-    return jax.lax.dot_general(y, jnp.ones((), y.dtype), (((), ()), ((), ())), jax.lax.Precision.HIGHEST)
 
 
 _with_rule.defvjp(_forward, _backward)

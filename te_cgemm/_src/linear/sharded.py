@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from te_cgemm._src.compat.variance import vary_over, varying_axes
+from te_cgemm._src.compat.variance import vary_if_reduced, vary_over, varying_axes
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.linear.manual import map_remaining_axes
-from te_cgemm._src.partition.layout import Layout, constrain, retype, to_spec, without
+from te_cgemm._src.partition.layout import Layout, constrain, reduced_axes, retype, to_spec, without
 from te_cgemm._src.partition.plan import Plan
 from te_cgemm._src.partition.weights import Weights
 
@@ -30,6 +30,8 @@ def run_on_shards(
     mesh, sequence_dim, token_ndim = plan.mesh, plan.tokens.sequence_dim, len(plan.tokens.shape)
 
     def on_device(x: jax.Array, weights: list[Weights], biases: Biases, quantizers: Quantizers) -> list[jax.Array]:
+        # A reduced operand varies from here on, so that each device keeps its own term of that gradient.
+        x, weights, biases = jax.tree.map(vary_if_reduced, (x, weights, biases))
         varying = set(plan.group.axes).union(*map(varying_axes, jax.tree.leaves((x, weights, biases))))
         # In float32, so that a bias's gradient is summed in float32 over tokens, pieces and devices.
         wide_dtype = jnp.promote_types(plan.dtype, jnp.float32)
@@ -46,8 +48,8 @@ def run_on_shards(
     if not plan.mapped_axes:
         return tuple(on_device(x, list(weights), biases, quantizers))
 
-    def spec(layout: Layout) -> jax.P:
-        return to_spec(without(layout, mesh.manual_axes))
+    def spec(layout: Layout, array: Any = None) -> jax.P:
+        return to_spec(without(layout, mesh.manual_axes), frozenset() if array is None else reduced_axes(array))
 
     def typed(array: Any, layout: Layout) -> Any:
         return array if array is None else retype(array, layout, mesh)
@@ -56,8 +58,8 @@ def run_on_shards(
     out_layouts = list(map(plan.output_layout, plan.products[-1]))
     bias_layouts = list(map(plan.bias_layout, plan.weights))
     weights_layouts = [Weights.layouts(plan, each) for each in plan.weights]
-    weights_specs = [Weights._make(map(spec, layouts)) for layouts in weights_layouts]
-    in_specs = (spec(x_layout), weights_specs, list(map(spec, bias_layouts)), jax.P())
+    weights_specs = [Weights._make(map(spec, *pair)) for pair in zip(weights_layouts, weights, strict=True)]
+    in_specs = (spec(x_layout, x), weights_specs, list(map(spec, bias_layouts, biases)), jax.P())
     mapped = map_remaining_axes(plan, on_device, in_specs, list(map(spec, out_layouts)))
     x = retype(_pad(plan, x), x_layout, mesh)
     weights = [Weights._make(map(typed, each, layouts)) for each, layouts in zip(weights, weights_layouts, strict=True)]

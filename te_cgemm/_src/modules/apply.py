@@ -7,9 +7,11 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
+from te_cgemm._src.config import contexts
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.linear.activation import Activation, Function
 from te_cgemm._src.linear.collective import Joint
+from te_cgemm._src.linear.low_rank import LowRank
 from te_cgemm._src.linear.project import project_twice
 from te_cgemm._src.modules.parameters import as_tuple
 from te_cgemm._src.ops.arguments import floating, layout_of
@@ -24,11 +26,16 @@ Params = Mapping[str, jax.Array]
 _MLP_WEIGHTS = ("wi_kernel", "wo_kernel")
 
 
+def apply_norm(layer: Any, params: Params, x: jax.Array) -> jax.Array:
+    options = layer.layernorm_type, layer.zero_centered_gamma, layer.epsilon
+    return normalize(floating("inputs", x), params["scale"], params.get("ln_bias"), *options)
+
+
 def apply_dense(
     layer: Any, params: Params, x: jax.Array, input_axes: LogicalAxes, op: CollectiveOp, quantizers: QuantizerSet
 ) -> jax.Array:
     dims = as_tuple(layer.axis)
-    return dense(
+    y = dense(
         x,
         params["kernel"],
         params.get("bias"),
@@ -39,12 +46,13 @@ def apply_dense(
         collective_op_set=CollectiveOpSet.create(op),
         quantizer_set=quantizers,
     )
+    return low_rank.added_to(y, x) if (low_rank := _low_rank(layer, params)) else y
 
 
 def apply_norm_dense(
     layer: Any, params: Params, x: jax.Array, op: CollectiveOp, quantizers: QuantizerSet
 ) -> tuple[jax.Array, jax.Array | None]:
-    normed = _apply_norm(layer, params, x)
+    normed = _apply_leading_norm(layer, params, x)
     y = apply_dense(layer, params, normed, layer.dot_input_axes, op, quantizers)
     return (
         y if layer.depth_scaling is None else y / layer.depth_scaling,
@@ -75,16 +83,20 @@ def apply_norm_mlp(
         quantizers,
     )
     up, down = (
-        replace(each, weights=Weights(params[name], gathered.get(name)))
+        replace(
+            each,
+            weights=Weights(params[name], gathered.get(name)),
+            low_rank=_low_rank(layer, params, name.removesuffix("kernel")),
+        )
         for each, name in zip(projections, _MLP_WEIGHTS, strict=True)
     )
-    normed = _apply_norm(layer, params, x)
+    normed = _apply_leading_norm(layer, params, x)
     y = checkpoint_name(project_twice(normed, up, joint, down), layer.ffn2_ckpt_name)
     return y, normed if layer.return_layernorm_output else None
 
 
 def overlap_mlp(layer: Any, params: Params, work: Callable[[jax.Array], Any], x: jax.Array, call: Any) -> Any:
-    if not (layer.collective_gemm and params):
+    if not (layer.collective_gemm and params) or contexts.collectives_off.value:
         return work(x), call
     layouts = {
         name: layout_of(argument, known_names(getattr(layer, argument)), params[name].ndim)
@@ -93,12 +105,15 @@ def overlap_mlp(layer: Any, params: Params, work: Callable[[jax.Array], Any], x:
     return overlap(work, floating("x", x), params, layouts, call)
 
 
-def _apply_norm(layer: Any, params: Params, x: jax.Array) -> jax.Array:
+def _apply_leading_norm(layer: Any, params: Params, x: jax.Array) -> jax.Array:
     if as_tuple(layer.axis) not in ((-1,), (x.ndim - 1,)):
         raise ValueError(f"{type(layer).__name__}(axis={layer.axis!r}): only the last dim is supported. Pass -1.")
     if not layer.enable_layernorm:
         return x
-    x = with_sharding_constraint_by_logical_axes(x, layer.layernorm_input_axes)
-    return normalize(
-        x, params["scale"], params.get("ln_bias"), layer.layernorm_type, layer.zero_centered_gamma, layer.epsilon
-    )
+    return apply_norm(layer, params, with_sharding_constraint_by_logical_axes(x, layer.layernorm_input_axes))
+
+
+def _low_rank(layer: Any, params: Params, prefix: str = "") -> LowRank | None:
+    if not layer.enable_low_rank_adaptation:
+        return None
+    return LowRank(params[f"{prefix}lora_a_kernel"], params[f"{prefix}lora_b_kernel"], layer.low_rank_adaptation_alpha)

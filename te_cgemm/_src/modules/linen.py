@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from te_cgemm._src.compat.meshes import ambient_mesh
-from te_cgemm._src.config import contexts
+from te_cgemm._src.fp8.recipes import current_recipe
 from te_cgemm._src.fp8.sets import NVTE_FP8_COLLECTION_NAME, QuantizerSet, make_set
 from te_cgemm._src.linear.activation import Function
 from te_cgemm._src.modules import apply, parameters
@@ -45,7 +45,7 @@ class _Layer(nn.Module):
         def store(name: str, initial: jax.Array) -> jax.Array:
             return self.variable(NVTE_FP8_COLLECTION_NAME, name, lambda: initial).value
 
-        return make_set(contexts.recipe.value, store, postfix)
+        return make_set(current_recipe(), store, postfix)
 
     @nn.nowrap
     def _only_needs_shapes(self) -> bool:
@@ -54,6 +54,30 @@ class _Layer(nn.Module):
     @nn.nowrap
     def _op(self, op: CollectiveOp) -> CollectiveOp:
         return CollectiveOp.NONE if self._only_needs_shapes() else require_op("collective_op", op)
+
+
+class LayerNorm(_Layer):
+    """A LayerNorm or RMSNorm over the last dim, in float32, with the parameters "scale" and "ln_bias".
+
+    Args:
+        epsilon, layernorm_type, zero_centered_gamma: As for :func:`te_cgemm.layernorm_dense`.
+        scale_init, scale_axes, bias_init, bias_axes: Initializers and logical axes of the parameters.
+        dtype: That of the parameters. The result has the input's.
+    """
+
+    epsilon: float = 1e-6
+    layernorm_type: str = "layernorm"
+    zero_centered_gamma: bool = False
+    scale_init: Initializer | None = None
+    scale_axes: Names = ("embed",)
+    bias_init: Initializer = nn.initializers.zeros
+    bias_axes: Names = ("embed",)
+    dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wanted = parameters.of_norm(self, x.shape[-1], self.bias_init, self.bias_axes)
+        return apply.apply_norm(self, self._declare(wanted, self.dtype), x)
 
 
 class DenseGeneral(_Layer):
@@ -68,8 +92,10 @@ class DenseGeneral(_Layer):
         dtype: That of the parameters. The result has the input's.
         transpose_batch_sequence: Whether the input is [sequence, batch, hidden].
         collective_op: The collective to hide behind the GEMM.
-        enable_low_rank_adaptation, low_rank_adaptation_dim, low_rank_adaptation_alpha, quantization_checkpoint_name:
-            Not supported. Any value but the default raises `NotImplementedError`.
+        enable_low_rank_adaptation, low_rank_adaptation_dim, low_rank_adaptation_alpha: Whether to add the input's
+            product with "lora_a_kernel" and "lora_b_kernel", their inner size, and an alpha that scales the product
+            by alpha / that size. The product is never in FP8.
+        quantization_checkpoint_name: Not supported. Any value but None raises `NotImplementedError`.
     """
 
     features: Iterable[int] | int
@@ -139,15 +165,16 @@ class LayerNormDenseGeneral(_Layer):
     @nn.compact
     def __call__(self, inputs: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         hidden = inputs.shape[-1]
-        params = self._declare(parameters.of_norm(self, hidden) + parameters.of_dense(self, (hidden,)), self.dtype)
+        params = self._declare(parameters.of_norm_dense(self, hidden), self.dtype)
         return apply.apply_norm_dense(self, params, inputs, self._op(self.collective_op), self._quantizers())
 
 
 class LayerNormMLP(_Layer):
     """:func:`te_cgemm.layernorm_mlp`, with its shapes, layouts and errors.
 
-    The parameters are the norm's, "wi_kernel", "wo_kernel", "wi_bias" and "wo_bias". The pair that a call returns, and
-    the options that are not listed here, are those of :class:`LayerNormDenseGeneral`.
+    The parameters are the norm's, "wi_kernel", "wo_kernel", "wi_bias" and "wo_bias". Those of low-rank adaptation
+    start with "wi_" and "wo_" too. The pair that a call returns, and the options that are not listed here, are those
+    of :class:`LayerNormDenseGeneral`.
 
     Args:
         intermediate_dim: The inner features, ffn.
@@ -213,7 +240,7 @@ class LayerNormMLP(_Layer):
         self, inputs: jax.Array, deterministic: bool = False, *, _gathered: Gathered | None = None
     ) -> tuple[jax.Array, jax.Array | None]:
         hidden, dropout = inputs.shape[-1], None
-        params = self._declare(parameters.of_norm(self, hidden) + parameters.of_mlp(self, hidden), self.dtype)
+        params = self._declare(parameters.of_mlp(self, hidden), self.dtype)
         if self.intermediate_dropout_rate and not deterministic:
             rate, dims = self.intermediate_dropout_rate, self.intermediate_hidden_dropout_dims
             dropout = partial(

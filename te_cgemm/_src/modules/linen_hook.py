@@ -6,8 +6,7 @@ from typing import Any
 import jax
 from flax import linen as nn
 
-from te_cgemm._src.config import contexts
-from te_cgemm._src.fp8.recipes import Recipe, as_recipe
+from te_cgemm._src.fp8.recipes import Recipe, as_recipe, current_recipe
 from te_cgemm._src.fp8.sets import HOOK_COLLECTION, make_set
 from te_cgemm._src.ops.hook import CollectiveDotGeneral, collective_dot_general
 from te_cgemm._src.partition.collectives import CollectiveOp
@@ -18,6 +17,7 @@ def make_dot_general_cls(
     recipe: Any,
     collective_op: CollectiveOp = CollectiveOp.NONE,
     *,
+    input_axes: LogicalAxes = None,
     kernel_axes: LogicalAxes = None,
     transpose_batch_sequence: bool = False,
 ) -> type[nn.Module]:
@@ -28,10 +28,10 @@ def make_dot_general_cls(
     Args:
         recipe: The FP8 recipe, ours or TE's. It needs no :func:`te_cgemm.autocast`. None follows the enclosing one.
         collective_op: The collective to hide behind the GEMM.
-        kernel_axes, transpose_batch_sequence: As for :func:`te_cgemm.dense`.
+        input_axes, kernel_axes, transpose_batch_sequence: As for :func:`te_cgemm.collective_dot_general`.
     """
     hook = collective_dot_general(
-        collective_op, kernel_axes=kernel_axes, transpose_batch_sequence=transpose_batch_sequence
+        collective_op, input_axes=input_axes, kernel_axes=kernel_axes, transpose_batch_sequence=transpose_batch_sequence
     )
     return _class_for(recipe and as_recipe(recipe), hook)
 
@@ -45,6 +45,6 @@ def _class_for(recipe: Recipe | None, hook: CollectiveDotGeneral) -> type[nn.Mod
             def store(name: str, initial: jax.Array) -> jax.Array:
                 return self.variable(HOOK_COLLECTION, name, lambda: initial).value
 
-            return hook.apply(make_set(recipe or contexts.recipe.value, store), *operands, **options)
+            return hook.apply(make_set(recipe or current_recipe(), store), *operands, **options)
 
     return TEWrapper_dot_general

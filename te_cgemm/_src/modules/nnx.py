@@ -1,6 +1,6 @@
 """The NNX layers. Each takes `in_features` and `rngs`, and the options of the Linen layer of its name."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,14 +8,13 @@ import flax
 import jax
 
 from te_cgemm._src.compat.meshes import ambient_mesh
-from te_cgemm._src.config import contexts
-from te_cgemm._src.fp8.recipes import Recipe, as_recipe
+from te_cgemm._src.fp8.recipes import Recipe, as_recipe, current_recipe
 from te_cgemm._src.fp8.sets import QuantizerSet, make_set
 from te_cgemm._src.modules import apply, linen, parameters
 from te_cgemm._src.modules.parameters import Parameter
 from te_cgemm._src.ops.hook import CollectiveDotGeneral, collective_dot_general
 from te_cgemm._src.partition.collectives import CollectiveOp
-from te_cgemm._src.partition.logical import with_sharding_constraint_by_logical_axes
+from te_cgemm._src.partition.logical import names_for_nnx, with_sharding_constraint_by_logical_axes
 from te_cgemm._src.partition.weights import Gathered
 
 try:
@@ -29,6 +28,13 @@ except ImportError as error:
 
 class Fp8Meta(nnx.Variable):
     """Delayed scaling's state. Differentiate with respect to it too, then call :func:`te_cgemm.next_fp8_state`."""
+
+
+class _AxisNames(tuple):
+    """NNX takes a name that has no rule for a mesh axis. These names equal the user's, but read as NNX needs them."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(names_for_nnx(self[:]))
 
 
 class _HoldsFp8State(nnx.Module):
@@ -47,7 +53,7 @@ class _HoldsFp8State(nnx.Module):
                 )
             return getattr(self, name)[...]
 
-        return make_set(recipe or contexts.recipe.value, look_up, postfix)
+        return make_set(recipe or current_recipe(), look_up, postfix)
 
 
 class _Layer(_HoldsFp8State):
@@ -59,11 +65,13 @@ class _Layer(_HoldsFp8State):
             value = each.init(rngs.params(), each.shape, options.dtype)
             if ambient_mesh() is not None:
                 value = with_sharding_constraint_by_logical_axes(value, each.axes)
-            # Flax's own eager sharding would refuse the default axis names, which need no rule.
-            metadata: dict[str, Any] = {"out_sharding": each.axes, "eager_sharding": False} if each.axes else {}
+            # Flax's own eager sharding would refuse axes that do not divide, and a missing mesh.
+            metadata: dict[str, Any] = (
+                {"out_sharding": _AxisNames(each.axes), "eager_sharding": False} if each.axes else {}
+            )
             setattr(self, each.name, nnx.Param(value, **metadata))
         for postfix in postfixes:
-            self._add_state(contexts.recipe.value, postfix)
+            self._add_state(current_recipe(), postfix)
 
     def _params(self) -> dict[str, jax.Array]:
         return {name: getattr(self, name)[...] for name in self.parameter_names}
@@ -72,7 +80,7 @@ class _Layer(_HoldsFp8State):
 class DotGeneral(_HoldsFp8State):
     def __init__(self, recipe: Recipe | None, hook: CollectiveDotGeneral) -> None:
         self.recipe, self.hook = nnx.static(recipe), nnx.static(hook)
-        self._add_state(recipe or contexts.recipe.value)
+        self._add_state(recipe or current_recipe())
 
     def __call__(self, *operands: Any, **options: Any) -> jax.Array:
         return self.hook.apply(self._quantizers(recipe=self.recipe), *operands, **options)
@@ -89,6 +97,17 @@ def make_dot_general_cls(
         recipe, collective_op, options: As for Linen.
     """
     return partial(DotGeneral, recipe and as_recipe(recipe), collective_dot_general(collective_op, **options))
+
+
+class LayerNorm(_Layer):
+    """:class:`te_cgemm.flax.LayerNorm` for NNX, with the arguments of :class:`DenseGeneral` but `features`."""
+
+    def __init__(self, in_features: int, *, rngs: nnx.Rngs, **options: Any) -> None:
+        layer = linen.LayerNorm(parent=None, **options)
+        super().__init__(layer, parameters.of_norm(layer, in_features, layer.bias_init, layer.bias_axes), rngs, ())
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return apply.apply_norm(self.options, self._params(), x)
 
 
 class DenseGeneral(_Layer):
@@ -120,9 +139,7 @@ class LayerNormDenseGeneral(_Layer):
 
     def __init__(self, in_features: int, features: Iterable[int] | int, *, rngs: nnx.Rngs, **options: Any) -> None:
         layer = linen.LayerNormDenseGeneral(parameters.as_tuple(features), parent=None, **options)
-        super().__init__(
-            layer, parameters.of_norm(layer, in_features) + parameters.of_dense(layer, (in_features,)), rngs
-        )
+        super().__init__(layer, parameters.of_norm_dense(layer, in_features), rngs)
 
     def __call__(self, inputs: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         return apply.apply_norm_dense(
@@ -135,8 +152,7 @@ class LayerNormMLP(_Layer):
 
     def __init__(self, in_features: int, intermediate_dim: int = 2048, *, rngs: nnx.Rngs, **options: Any) -> None:
         layer = linen.LayerNormMLP(intermediate_dim, parent=None, **options)
-        wanted = parameters.of_norm(layer, in_features) + parameters.of_mlp(layer, in_features)
-        super().__init__(layer, wanted, rngs, postfixes=("_0", "_1"))
+        super().__init__(layer, parameters.of_mlp(layer, in_features), rngs, postfixes=("_0", "_1"))
         if rate := layer.intermediate_dropout_rate:
             stream = layer.intermediate_dropout_rng_name
             self.dropout = nnx.Dropout(

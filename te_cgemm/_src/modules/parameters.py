@@ -12,13 +12,6 @@ from te_cgemm._src.ops.norm import canonical_norm_type
 
 Initializer = Callable[..., jax.Array]
 Dims = tuple[int, ...]
-# Options of Transformer Engine's layers that ours lack, with the value that leaves each off.
-_LACKING = {
-    "enable_low_rank_adaptation": False,
-    "low_rank_adaptation_dim": 32,
-    "low_rank_adaptation_alpha": None,
-    "quantization_checkpoint_name": None,
-}
 
 
 @dataclass(frozen=True)
@@ -34,26 +27,32 @@ def as_tuple(value: Iterable[int] | int) -> Dims:
 
 
 def refuse_lacking_options(layer: Any) -> None:
-    for name, off in _LACKING.items():
-        if getattr(layer, name) != off:
-            raise NotImplementedError(
-                f"{type(layer).__name__}({name}={getattr(layer, name)!r}) is not supported. Leave it out."
-            )
+    if (name := getattr(layer, "quantization_checkpoint_name", None)) is not None:
+        raise NotImplementedError(
+            f"{type(layer).__name__}(quantization_checkpoint_name={name!r}) is not supported. Leave it out."
+        )
 
 
 def of_dense(layer: Any, inputs: Dims) -> list[Parameter]:
     features = as_tuple(layer.features)
     kernel = Parameter("kernel", inputs + features, _kernel_init(layer), layer.kernel_axes)
-    return [kernel, *[Parameter("bias", features, layer.bias_init, layer.bias_axes)] * layer.use_bias]
+    bias = [Parameter("bias", features, layer.bias_init, layer.bias_axes)] * layer.use_bias
+    return [kernel, *bias, *_of_low_rank(layer, "", inputs, features, kernel.init)]
 
 
-def of_norm(layer: Any, hidden: int) -> list[Parameter]:
-    if not layer.enable_layernorm:
-        return []
+def of_norm_dense(layer: Any, hidden: int) -> list[Parameter]:
+    return of_leading_norm(layer, hidden) + sorted(of_dense(layer, (hidden,)), key=lambda each: each.name == "bias")
+
+
+def of_leading_norm(layer: Any, hidden: int) -> list[Parameter]:
+    return of_norm(layer, hidden, layer.ln_bias_init, layer.ln_bias_axes) if layer.enable_layernorm else []
+
+
+def of_norm(layer: Any, hidden: int, bias_init: Initializer, bias_axes: tuple[Any, ...]) -> list[Parameter]:
     default = initializers.zeros if layer.zero_centered_gamma else initializers.ones
     scale = Parameter("scale", (hidden,), layer.scale_init or default, layer.scale_axes)
     centers = canonical_norm_type("layernorm_type", layer.layernorm_type) == "layernorm"
-    return [scale, *[Parameter("ln_bias", (hidden,), layer.ln_bias_init, layer.ln_bias_axes)] * centers]
+    return [scale, *[Parameter("ln_bias", (hidden,), bias_init, bias_axes)] * centers]
 
 
 def of_mlp(layer: Any, hidden: int) -> list[Parameter]:
@@ -64,7 +63,7 @@ def of_mlp(layer: Any, hidden: int) -> list[Parameter]:
         kernels = []
         for _ in range(count):
             key, own = jax.random.split(key)
-            kernels.append(init(own, (hidden, ffn), dtype))
+            kernels.append(init(own, (hidden, shape[-1]), dtype))
         return jnp.stack(kernels, axis=1, dtype=dtype)
 
     kernels = [
@@ -75,7 +74,21 @@ def of_mlp(layer: Any, hidden: int) -> list[Parameter]:
         Parameter("wi_bias", (count, ffn), layer.bias_init, layer.bias_axes_1),
         Parameter("wo_bias", (hidden,), layer.bias_init, layer.bias_axes_2),
     ]
-    return kernels + biases * layer.use_bias
+    adapters = _of_low_rank(layer, "wi_", (hidden,), (count, ffn), one_by_one)
+    adapters += _of_low_rank(layer, "wo_", (ffn,), (hidden,), init)
+    return of_leading_norm(layer, hidden) + kernels + biases * layer.use_bias + adapters
+
+
+def _of_low_rank(layer: Any, prefix: str, inputs: Dims, features: Dims, init: Initializer) -> list[Parameter]:
+    if not layer.enable_low_rank_adaptation:
+        return []
+    if (rank := layer.low_rank_adaptation_dim) < 1:
+        raise ValueError(f"{type(layer).__name__}(low_rank_adaptation_dim={rank}): pass 1 or more.")
+    down, up = (*inputs, *features[:-1], rank), (*features[:-1], rank, features[-1])
+    return [
+        Parameter(f"{prefix}lora_a_kernel", down, init, (None,) * len(down)),
+        Parameter(f"{prefix}lora_b_kernel", up, initializers.zeros, (None,) * len(up)),
+    ]
 
 
 def _kernel_init(layer: Any) -> Initializer:

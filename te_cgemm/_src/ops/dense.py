@@ -92,6 +92,7 @@ def gemm(
     collective_op: CollectiveOp = CollectiveOp.NONE,
     *,
     quantizer_set: QuantizerSet | None = None,
+    fuse_bias: bool = False,
 ) -> jax.Array:
     """:func:`dense` for any contracting dims, with its layouts and errors.
 
@@ -102,6 +103,7 @@ def gemm(
         lhs_quantizer, rhs_quantizer: The `.x` and `.kernel` of a quantizer set. Give both or neither.
         collective_op: The forward collective. The backward pass takes the other one.
         transpose_batch_sequence, quantizer_set: As for :func:`dense`.
+        fuse_bias: It changes nothing. As in Transformer Engine 2.21, a bias that is given is always added.
     """
     op = require_op("collective_op", collective_op)
     if lhs_quantizer is not None or rhs_quantizer is not None:

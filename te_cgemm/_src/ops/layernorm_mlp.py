@@ -53,9 +53,9 @@ def layernorm_mlp(
         gamma, beta, norm_type, zero_centered_gamma, epsilon, transpose_batch_sequence: As for :func:`layernorm_dense`.
         norm_input_axes, dot_1_input_axes, dot_2_input_axes, kernel_1_axes, kernel_2_axes: Logical axis names.
         ffn1_ckpt_name, ffn2_ckpt_name: The names of the GEMMs' results, for the policies of `jax.checkpoint`.
-        activation_type: Activations whose results are multiplied, such as `("silu", "linear")`. Each is an elementwise
-            function, or "linear", "gelu", "quick_gelu", "silu", "relu", "squared_relu", "sigmoid", "clamped_silu" or
-            "clamped_linear".
+        activation_type: Activations whose results are multiplied, such as `("silu", "linear")`. Each is a function, or
+            "linear", "gelu", "quick_gelu", "silu", "relu", "squared_relu", "sigmoid", "clamped_silu" or
+            "clamped_linear". A function that is not elementwise gets the whole [batch, sequence, ffn] array.
         activation_params: "limit", "alpha" and "glu_linear_offset", for the clamped activations.
         collective_op_sets: One for each GEMM: all-gather or none, and then reduce-scatter or none.
         quantizer_sets: One for each GEMM, for FP8.
@@ -83,7 +83,7 @@ def mlp_projections(
 ) -> tuple[Projection, Projection]:
     """The weights are (hidden, activations, ffn) and (ffn, hidden). `inputs` are the layouts of the GEMMs' inputs."""
     biases, quantizer_sets = _pair("biases", biases), _pair("quantizer_sets", quantizer_sets)
-    outputs = inputs[1] and (*inputs[1][:-1], (), inputs[1][-1]), inputs[0]
+    outputs = inputs[1] and (*inputs[1][:-1], (), inputs[1][-1]), None
 
     def make(i: int) -> Projection:
         names = f"kernels[{i}]", f"biases[{i}]", f"kernel_{i + 1}_axes"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.ops import arguments
-from te_cgemm._src.partition.layout import retype, typed_layout
+from te_cgemm._src.partition.layout import along_features, retype, typed_layout
 
 
 def canonical_norm_type(argument: str, norm_type: Any) -> str:
@@ -39,13 +39,13 @@ def normalize(
 def _normalize(
     centers: bool, zero_centered_gamma: bool, epsilon: float, x: jax.Array, gamma: jax.Array, beta: jax.Array | None
 ) -> jax.Array:
-    dtype, tokens = jnp.promote_types(x.dtype, jnp.float32), range(x.ndim - 1)
+    dtype = jnp.promote_types(x.dtype, jnp.float32)
     y = x.astype(dtype)
     if centers:
         y -= y.mean(-1, keepdims=True)
     y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + epsilon)
-    scale = jnp.expand_dims(gamma.astype(dtype), tokens)
+    scale = along_features(gamma.astype(dtype), y)
     y *= scale + 1 if zero_centered_gamma else scale
     if beta is not None:
-        y += jnp.expand_dims(beta.astype(dtype), tokens)
+        y += along_features(beta.astype(dtype), y)
     return y.astype(x.dtype)

@@ -4,25 +4,38 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from te_cgemm._src.compat import vmaps
 from te_cgemm._src.partition.mesh import AnyMesh, Axes, as_axes, size_of
 
 Layout = tuple[Axes, ...]
 
 
-def to_spec(layout: Layout) -> PartitionSpec:
-    return PartitionSpec(*(axes[0] if len(axes) == 1 else axes or None for axes in layout))
+def to_spec(layout: Layout, reduced: frozenset[str] = frozenset()) -> PartitionSpec:
+    entries = (axes[0] if len(axes) == 1 else axes or None for axes in without(layout, reduced))
+    return PartitionSpec(*entries, reduced=reduced)
 
 
 def from_spec(spec: Iterable[Any], ndim: int) -> Layout:
-    layout = tuple(as_axes(entry) for entry in spec)
+    layout = tuple(as_axes(entry) for entry in getattr(spec, "partitions", spec))
     return layout + ((),) * (ndim - len(layout))
 
 
 def typed_layout(array: Any) -> Layout:
     """The layout in the array's type, which shows Explicit axes only."""
     return from_spec(jax.typeof(array).sharding.spec, array.ndim)
+
+
+def reduced_axes(array: Any) -> frozenset[str]:
+    """Those over which the user will sum the array's gradient, so that we must not."""
+    return frozenset(jax.typeof(array).sharding.spec.reduced)
+
+
+def applied_axes(mesh: AnyMesh) -> frozenset[str]:
+    """Those that an enclosing `shard_map` or `vmap` has taken, and that no layout inside it may name."""
+    return vmaps.mapped_axes().union(mesh.manual_axes)
 
 
 def known_layout(array: Any, named: Layout | None) -> Layout | None:
@@ -55,20 +68,28 @@ def dividing(layout: Layout, shape: Sequence[int], mesh: AnyMesh) -> Layout:
     return tuple(result)
 
 
-def sharding_for(layout: Layout, mesh: AnyMesh) -> NamedSharding:
-    return NamedSharding(mesh, to_spec(layout))
+def sharding_for(layout: Layout, mesh: AnyMesh, reduced: frozenset[str] = frozenset()) -> NamedSharding:
+    return NamedSharding(mesh, to_spec(without(layout, applied_axes(mesh)), reduced))
 
 
 def retype(array: jax.Array, layout: Layout, mesh: AnyMesh) -> jax.Array:
     """Reshard over the mesh's Explicit axes, and leave its Auto axes to the compiler."""
     if not mesh.explicit_axes:
         return array
-    return jax.reshard(array, sharding_for(only(layout, mesh.explicit_axes), mesh))
+    return jax.reshard(array, sharding_for(only(layout, mesh.explicit_axes), mesh, reduced_axes(array)))
+
+
+def along_features(features: jax.Array, array: jax.Array) -> jax.Array:
+    """`features`, made fit to be combined with the last dims of `array` entry by entry."""
+    expanded = jnp.expand_dims(features, range(array.ndim - features.ndim))
+    if not reduced_axes(features):
+        return expanded
+    return jax.reshard(jnp.broadcast_to(expanded, array.shape), jax.typeof(array).sharding)
 
 
 def impose(array: jax.Array, layout: Layout, mesh: AnyMesh) -> jax.Array:
-    """As much of `layout` as the shape allows. Manual axes are already applied."""
-    layout = dividing(without(layout, mesh.manual_axes), array.shape, mesh)
+    """As much of `layout` as the shape allows."""
+    layout = dividing(without(layout, applied_axes(mesh)), array.shape, mesh)
     array = retype(array, layout, mesh)
     if not mesh.auto_axes:
         return array
@@ -79,5 +100,5 @@ def constrain(array: jax.Array, layout: Layout | None, mesh: AnyMesh | None) -> 
     """Like `impose`, except that a layout with no Auto axis left in it does not force replication over them."""
     if layout is None or mesh is None:
         return array
-    fitted = dividing(without(layout, mesh.manual_axes), array.shape, mesh)
+    fitted = dividing(without(layout, applied_axes(mesh)), array.shape, mesh)
     return impose(array, fitted, mesh) if axes_in(only(fitted, mesh.auto_axes)) else retype(array, fitted, mesh)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from te_cgemm._src.compat.meshes import ambient_mesh
-from te_cgemm._src.partition.layout import Layout, constrain, from_spec
+from te_cgemm._src.partition.layout import Layout, constrain, from_spec, to_spec
 from te_cgemm._src.partition.mesh import AnyMesh, Axes, as_axes, require_axes, roles_of, size_of
 
 BATCH_AXES = "nvte_batch"
@@ -98,6 +98,18 @@ def known_names(names: LogicalAxes) -> LogicalAxes:
 
     known = {*mesh.axis_names, *_builtin_rules(mesh), *(name for name, _ in linen.get_logical_axis_rules())}
     return tuple(name if name in known else None for name in names)
+
+
+def names_for_nnx(names: Sequence[Any]) -> Sequence[Any]:
+    """Under a mesh, `names` with the mesh's axes in place of each that Flax has no rule for."""
+    if (mesh := ambient_mesh()) is None:
+        return names
+    from flax import linen
+
+    ruled = {name for name, _ in linen.get_logical_axis_rules()}
+    unruled = resolve("out_sharding", [None if name in ruled else name for name in names], len(names), mesh)
+    spec = to_spec(unruled or ((),) * len(names))
+    return [name if name in ruled else axes for name, axes in zip(names, spec, strict=True)]
 
 
 def _builtin_rules(mesh: AnyMesh) -> dict[str, Axes]:

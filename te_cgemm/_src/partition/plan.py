@@ -12,10 +12,11 @@ from typing import Any
 
 from jax.lax import Precision
 
+from te_cgemm._src.compat import vmaps
 from te_cgemm._src.config import contexts
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.partition.collectives import CollectiveOp
-from te_cgemm._src.partition.layout import Layout, axes_in, dividing, only, without
+from te_cgemm._src.partition.layout import Layout, applied_axes, axes_in, dividing, only, without
 from te_cgemm._src.partition.mesh import TPSP_AXIS, AnyMesh, Axes, Roles, roles_of, size_of
 
 # A dim this short stacks projections (gate and up; Q, K and V). It does not count heads.
@@ -39,6 +40,7 @@ class Tokens:
     shape: tuple[int, ...]
     sequence_dim: int
     layout: Layout
+    undivided: Axes = ()  # Axes that were meant to split a dim, but do not divide it.
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Plan:
     out_dtype: Any = None  # If it is not `dtype`.
     link_is_shared: bool = False  # With the FSDP transfers of a scanned block.
     defers_weights_grad: bool = False  # That of a reduce-scatter may wait, to hide one of those transfers.
+    vmapped_axes: frozenset[str] = frozenset()  # Those that split the dims of enclosing vmaps.
 
     @property
     def products(self) -> list[tuple[WeightsPlan, ...]]:
@@ -141,6 +144,7 @@ class WeightsRequest:
     contracting: int
     hints: tuple[Layout | None, ...]
     split_dim: int | None = None
+    reduced: frozenset[str] = frozenset()
 
 
 def make_plan(
@@ -179,7 +183,7 @@ def make_plan(
     )
     numerics = dtype, Variable.REDUCE_IN_FLOAT32.is_on(), precision, out_dtype
     overlap = contexts.link_is_shared.value, contexts.defers_weights_grad.value
-    return Plan(mesh, group, tokens, weights, *numerics, *overlap)
+    return Plan(mesh, group, tokens, weights, *numerics, *overlap, vmaps.mapped_axes())
 
 
 def _plan_group(op: CollectiveOp, mesh: AnyMesh, roles: Roles) -> Group:
@@ -191,6 +195,8 @@ def _plan_group(op: CollectiveOp, mesh: AnyMesh, roles: Roles) -> Group:
         )
     if len({axis in mesh.manual_axes for axis in axes}) > 1:
         raise ValueError(f"tpsp_resource={axes} is only partly inside the enclosing shard_map. Map all or none of it.")
+    if shared := vmaps.mapped_axes().intersection(axes):
+        raise ValueError(f"{op} needs the TPSP axis {min(shared)!r}, but a vmap's dim is split over it. Use another.")
     ordered = tuple(axis for axis in mesh.axis_names if axis in axes)
     indices = [0]
     for axis in axes:
@@ -204,17 +210,21 @@ def _plan_tokens(
 ) -> Tokens:
     sequence_dim = 0 if sequence_first or len(shape) == 1 else 1
     batch_dim = 0 if len(shape) == 1 else 1 - sequence_dim
-    layout = _appended(_appended(((),) * len(shape), batch_dim, roles.batch), sequence_dim, roles.cp)
+    batch = tuple(dict.fromkeys(roles.batch + tuple(axis for axis in roles.ep if axis not in roles.tpsp + roles.cp)))
+    if len(shape) == 1 and vmaps.hides_a_layout():
+        batch = ()  # This is one sequence, and the batch is the dim that we cannot see.
+    layout = _appended(_appended(((),) * len(shape), batch_dim, batch), sequence_dim, roles.cp)
     known = [hint for hint in hints if hint]
     sequence_dim = next((dim for hint in known for dim in _dims_with(roles.tpsp, hint)), sequence_dim)
     if hinted := next((rest for hint in known if any(rest := without(hint, roles.tpsp))), None):
         # On a mesh of mixed axis types, an array's type says nothing of the Auto ones.
         unseen = without(only(layout, mesh.auto_axes if mesh.explicit_axes else ()), axes_in(hinted))
         layout = tuple(hidden + shown for hidden, shown in zip(unseen, hinted, strict=True))
-    layout = without(layout, mesh.manual_axes)
+    layout = without(layout, applied_axes(mesh))
     # The sequence is padded to fit. Any other dim that an axis does not divide is computed on all of that axis.
     fitted = dividing(layout, shape, mesh)
-    return Tokens(shape, sequence_dim, (*fitted[:sequence_dim], layout[sequence_dim], *fitted[sequence_dim + 1 :]))
+    fitted = (*fitted[:sequence_dim], layout[sequence_dim], *fitted[sequence_dim + 1 :])
+    return Tokens(shape, sequence_dim, fitted, axes_in(without(layout, axes_in(fitted))))
 
 
 def _plan_weight(request: WeightsRequest, tokens: Tokens, mesh: AnyMesh, roles: Roles) -> WeightsPlan:
@@ -223,7 +233,7 @@ def _plan_weight(request: WeightsRequest, tokens: Tokens, mesh: AnyMesh, roles: 
     free_dim = 0 if request.op.is_all_gather else len(shape) - 1
     stored = request.hints[0] or _appended(((),) * len(shape), free_dim, roles.fsdp)
     # Only axes that also split the tokens are gathered by hand: their gradient is then one reduce-scatter.
-    gathered = dividing(only(stored, axes_in(tokens.layout)), shape, mesh)
+    gathered = dividing(only(stored, set(axes_in(tokens.layout)) - request.reduced), shape, mesh)
     layout = (*gathered[:split_dim], roles.tpsp, *gathered[split_dim + 1 :])
     asked = [dim for hint in request.hints if hint for dim in _dims_with(roles.tpsp, hint)]
     # Without a hint, a short dim counts KV heads if the layer narrows its input. Gate and up, or Q, K and V, widen it.

@@ -77,10 +77,16 @@ def recording_decisions() -> Iterator[list[Decision]]:
         yield log.decisions
 
 
+def requested_backend() -> str | Choice:
+    if contexts.collectives_off.value:
+        return backends.PLAIN
+    variable = Variable.BACKEND.read() or backends.AUTO
+    return contexts.backend.value or _known(f"{Variable.BACKEND}={variable!r}", variable)
+
+
 def choose(plan: Plan, quantizers: Sequence[QuantizerSet]) -> tuple[Strategy, ...]:
     """A strategy for each of the plan's products, given a quantizer set for each. It changes no state."""
-    variable = Variable.BACKEND.read() or backends.AUTO
-    requested = contexts.backend.value or _known(f"{Variable.BACKEND}={variable!r}", variable)
+    requested = requested_backend()
     call = Call(plan, quantizers, by_name=requested != backends.AUTO)
     choice, reason = _as_asked(call, requested) if call.by_name else _automatic(call)
     if log := contexts.decision_log.value:

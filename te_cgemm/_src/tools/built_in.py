@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from te_cgemm._src.config.hardware import Hardware
-from te_cgemm._src.tools.explain.explanation import Explanation
 from te_cgemm._src.tools.explain.function import explain
 from te_cgemm._src.tools.explain.target import compiling_for, is_stand_in
 from te_cgemm._src.tools.layers import Layer, arrange, recipe_of
@@ -19,7 +18,8 @@ from te_cgemm._src.tools.request import MLP, SpeedRequest
 
 
 def make_trainer(request: SpeedRequest, shapes: Shapes, mesh: jax.sharding.Mesh, collective: bool) -> Trainer:
-    return Trainer((Gpt if request.model == "gpt" else Deep)(shapes, collective, jnp.dtype(request.dtype)), mesh)
+    common = shapes, collective, jnp.dtype(request.dtype)
+    return Trainer(Gpt(*common, remat=request.remat or "none") if request.model == "gpt" else Deep(*common), mesh)
 
 
 def explain_request(request: SpeedRequest, devices: Sequence[Any], backward: bool, hardware: Hardware) -> Any:
@@ -27,16 +27,12 @@ def explain_request(request: SpeedRequest, devices: Sequence[Any], backward: boo
     # Without a GPU nothing is autotuned, and XLA's untuned Triton GEMMs would stand in for cuBLAS's.
     options = {"xla_gpu_enable_triton_gemm": False} if is_stand_in(devices[0]) else None
 
-    def one(collective: bool) -> Explanation:
+    with compiling_for(mesh), recipe_of(request):
         if request.model:
-            trainer = make_trainer(request, shapes, mesh, collective)
+            trainer = make_trainer(request, shapes, mesh, collective=True)
             step, arguments = trainer.step, [trainer.abstract_state, trainer.abstract_batch]
         else:
             kind = request.kinds[0] if request.layer or request.collective_type else MLP
             layer = Layer(kind, shapes, request.dtype, mesh, backward)
-            step, arguments = layer.step(collective), [layer.operand_types]
-        return explain(step, *arguments, hardware=hardware, compiler_options=options)
-
-    with compiling_for(mesh), recipe_of(request):
-        ours, plain = one(True), one(False)
-    return about | ours.to_json() | {"plain": plain.to_json(), "speedup": plain.seconds / ours.seconds}
+            step, arguments = layer.step(collective=True), [layer.operand_types]
+        return about | explain(step, *arguments, hardware=hardware, compiler_options=options).to_json()

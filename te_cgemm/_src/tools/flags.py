@@ -1,8 +1,8 @@
 """Flags are declared once, as the fields of a dataclass. They keep the spellings of Transformer Engine's tests."""
 
-import dataclasses
 import enum
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -33,7 +33,8 @@ def size(text: str) -> Any:
 
 def spelled(flags: Any) -> dict[str, Any]:
     """A dataclass of flags by their names on the command line."""
-    return {f"--{name.replace('_', '-')}": value for name, value in dataclasses.asdict(flags).items()}
+    values = {name: str(value) if isinstance(value, Path) else value for name, value in vars(flags).items()}
+    return {f"--{name.replace('_', '-')}": value for name, value in values.items()}
 
 
 Json = Annotated[bool, flag("Print one JSON document instead of a table.", "--json")]

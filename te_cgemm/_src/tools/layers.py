@@ -10,9 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from te_cgemm._src.config import contexts
 from te_cgemm._src.fp8.autocast import autocast
-from te_cgemm._src.fp8.recipes import RECIPES
+from te_cgemm._src.fp8.recipes import RECIPES, current_recipe
 from te_cgemm._src.fp8.sets import QuantizerSet, make_set
 from te_cgemm._src.ops.dense import dense, gemm
 from te_cgemm._src.ops.layernorm_dense import layernorm_dense
@@ -133,7 +132,7 @@ class Layer:
         )
 
     def _quantizers(self) -> list[QuantizerSet]:
-        sets = [make_set(contexts.recipe.value, lambda name, initial: initial * _SETTLED_SCALE) for _ in self.ops]
+        sets = [make_set(current_recipe(), lambda name, initial: initial * _SETTLED_SCALE) for _ in self.ops]
         # In training the state is an argument, which XLA cannot fold into constants.
         return jax.lax.optimization_barrier(sets) if jax.tree.leaves(sets) else sets
 

@@ -4,14 +4,17 @@ import abc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.tools.flags import Backend, CheckedLayer, Dtype, flag, size
+from te_cgemm._src.tools.models.config import read_config
 from te_cgemm._src.tools.models.shapes import DEEP, PRESETS, Shapes, require_multiples
 
 MLP = "layernorm_mlp"
 Recipe = Literal["Float8CurrentScaling", "DelayedScaling", "MXFP8BlockScaling"]
+Remat = Literal["none", "minimal", "full"]
 Collective = Literal["all_gather", "reduce_scatter"]
 
 
@@ -27,6 +30,7 @@ class Request(abc.ABC):
     seq_len: Annotated[int | None, size("Tokens in a sequence.")] = None
     hidden_in: Annotated[int | None, size("Input features.")] = None
     hidden_out: Annotated[int | None, size("Output features, or the MLP's inner features.")] = None
+    config: Annotated[Path | None, flag("Take the sizes from a Hugging Face config.json.", panel="Sizes")] = None
 
     @abc.abstractmethod
     def shapes(self, devices: int, platform: str) -> Shapes:
@@ -77,8 +81,9 @@ class CheckRequest(Request):
         # On CPU no two sizes are equal, so that a transpose cannot hide. On GPU they are Transformer Engine's.
         unit = tpsp * (32 if self.quantize_recipe else 16)
         usual = PRESETS["te"] if platform == "gpu" else Shapes(3 * unit, 5 * unit, 4, 32 * tpsp)
-        hidden = self.hidden_in or _rounded_up(usual.hidden, tpsp)
-        ffn = self.hidden_out or _rounded_up(usual.ffn, tpsp)
+        model = read_config(self.config) if self.config else None
+        hidden = self.hidden_in or (model.hidden if model else _rounded_up(usual.hidden, tpsp))
+        ffn = self.hidden_out or (model.ffn if model else _rounded_up(usual.ffn, tpsp))
         batch = self.batch_size or _rounded_up(usual.batch, dp)
         scatters = [kind.endswith("reduce_scatter") for kind in self.kinds]
         require_multiples("DP", dp, batch_size=batch)
@@ -96,6 +101,10 @@ class SpeedRequest(Request):
     preset: Annotated[str | None, flag(f"Start from these sizes: {', '.join(PRESETS)}.", panel="Sizes")] = None
     fsdp_size: Annotated[int | None, size("The FSDP size, with --model.")] = None
     layers: Annotated[int | None, size("The model's depth.")] = None
+    heads: Annotated[int | None, size("Attention's query heads, with --model gpt.")] = None
+    kv_heads: Annotated[int | None, size("Its key and value heads.")] = None
+    vocabulary: Annotated[int | None, size("The number of distinct tokens, with --model gpt.")] = None
+    remat: Annotated[Remat | None, flag("What a block recomputes: nothing, all but its GEMMs, or all.")] = None
 
     def __post_init__(self) -> None:
         if self.preset not in (None, *PRESETS):
@@ -104,6 +113,11 @@ class SpeedRequest(Request):
             if getattr(self, name) is not None:
                 only = "without" if self.model else "with"
                 raise UsageError(f"--{name.replace('_', '-')} works only {only} --model. Leave it out.")
+        for name in ("heads", "kv_heads", "vocabulary", "remat") if self.model != "gpt" else ():
+            if getattr(self, name) is not None:
+                raise UsageError(f"--{name.replace('_', '-')} works only with --model gpt. Add that, or leave it out.")
+        if self.config and (self.preset or self.model == "deep"):
+            raise UsageError("--config gives the sizes, so it takes neither --preset nor --model deep. Leave one out.")
 
     @property
     def kinds(self) -> list[str]:
@@ -126,11 +140,10 @@ class SpeedRequest(Request):
     def shapes(self, devices: int, platform: str) -> Shapes:
         _, fsdp, tpsp = self.mesh(devices)
         usual = PRESETS[self.preset or ("tiny" if platform == "cpu" else "gpt2" if self.model else "te")]
-        usual = DEEP if self.model == "deep" else usual
+        usual = DEEP if self.model == "deep" else read_config(self.config) if self.config else usual
         batch = self.batch_size or _rounded_up(usual.batch, devices // tpsp)
-        s = usual.overridden(
-            batch=batch, sequence=self.seq_len, hidden=self.hidden_in, ffn=self.hidden_out, layers=self.layers
-        )
+        sizes = {name: getattr(self, name) for name in ("layers", "heads", "kv_heads", "vocabulary")}
+        s = usual.overridden(batch=batch, sequence=self.seq_len, hidden=self.hidden_in, ffn=self.hidden_out, **sizes)
         s.require_fit(devices // tpsp, tpsp)
         require_multiples("FSDP", fsdp or 1, hidden_in=s.hidden)
         if self.model == "gpt" and s.kv_heads % tpsp:

@@ -63,4 +63,4 @@ def test_the_command_writes_its_files_and_applies_its_gate(jobs):
 
 def test_the_manuals_example(capsys):
     exec(script_of(ROOT / "docs/explain.md"), {})
-    assert "collective-permute" in capsys.readouterr().out
+    assert "FASTER" in capsys.readouterr().out

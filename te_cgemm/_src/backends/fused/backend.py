@@ -30,6 +30,7 @@ _CAVEATS = {
 @dataclass(frozen=True)
 class Fused(Backend):
     name = "fused"
+    is_opaque = True
     needs_order = True
     applies_scales = True
     private_names = (CONCRETE_MESH, LOWERED_FOR_DEVICES)

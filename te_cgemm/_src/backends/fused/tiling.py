@@ -149,7 +149,8 @@ class Tiling:
             * self.rows
             * (self.cargo_bytes + (not self.gathers) * self.width * self.result_bytes)
         )
-        return Mark(math.ceil(self.count / clusters) * wave, wave, 8 * self.operand_bytes, sent, axes)
+        needed = 2 * self.ranks * self.outer * self.rows * self.depth * self.width
+        return Mark(needed, math.ceil(self.count / clusters) * wave, wave, 8 * self.operand_bytes, sent, axes)
 
     def tokens_of(self, row: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The outer index and the first token of a row of tiles."""

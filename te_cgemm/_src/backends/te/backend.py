@@ -14,6 +14,7 @@ from te_cgemm._src.partition.mesh import AnyMesh
 @dataclass(frozen=True)
 class TransformerEngine(Backend):
     name = "te"
+    is_opaque = True
     needs_order = True
     applies_scales = True
     private_names = (CONCRETE_MESH, LOWERED_FOR_DEVICES)

@@ -15,6 +15,7 @@ from te_cgemm._src.backends.base import LOOPED_BACK
 from te_cgemm._src.cluster.exchange import all_gather
 from te_cgemm._src.config import contexts
 from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.fp8.recipes import current_recipe
 from te_cgemm._src.selection import picks
 from te_cgemm._src.selection.choice import Decision, recording_decisions
 from te_cgemm._src.selection.picks import Choice
@@ -45,7 +46,7 @@ Build = Callable[[Choice | str], _Candidate]
 
 
 def bench_layer(layer: Layer, asked: Sequence[str], rounds: int, on_round: Callable[[], None]) -> Row:
-    share, in_fp8 = Share.of(layer), contexts.recipe.value is not None
+    share, in_fp8 = Share.of(layer), current_recipe() is not None
     # These two stand for the layer only in its own dtype.
     parts = {} if in_fp8 else {"gemm alone": share.whole_gemms(), "collective alone": share.collectives()}
     candidates = {name: _Candidate(call) for name, call in parts.items()}

@@ -12,6 +12,7 @@ from te_cgemm._src.backends import AUTO, named
 from te_cgemm._src.cluster.exchange import all_gather
 from te_cgemm._src.config import contexts
 from te_cgemm._src.fp8.precision import exact_float32
+from te_cgemm._src.fp8.recipes import current_recipe
 from te_cgemm._src.partition.mesh import TPSP_AXIS
 from te_cgemm._src.selection import picks
 from te_cgemm._src.selection.choice import recording_decisions
@@ -65,7 +66,7 @@ def _choices(layer: Layer, names: Sequence[str]) -> list[Choice]:
 
 
 def _check(layer: Layer, choices: Sequence[Choice], positions: np.ndarray) -> Iterator[Report]:
-    limit, reference_limit = (FP8_ORACLE_LIMIT, FP8_LIMIT) if contexts.recipe.value else (LIMITS[layer.dtype],) * 2
+    limit, reference_limit = (FP8_ORACLE_LIMIT, FP8_LIMIT) if current_recipe() else (LIMITS[layer.dtype],) * 2
     operands, cotangent = layer.operands(), layer.cotangent.placed_on(layer.mesh)
     in_full = len(positions) == layer.shapes.sequence
     sampled = cotangent if in_full else layer.cotangent.placed_on(layer.mesh, only_at=positions)

@@ -1,6 +1,7 @@
 """`te-cgemm explain`."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -29,6 +30,7 @@ def explain(
     timeline: Annotated[Path | None, flag("Draw the schedule, above plain XLA's, in this SVG file.")] = None,
     trace: Annotated[Path | None, flag("Write the schedule to this file, for Perfetto.")] = None,
     max_exposed: Annotated[float | None, flag("Exit 1 if more of the step waits for the link.", min=0, max=1)] = None,
+    details: Annotated[bool, flag("List every collective, and each choice of backend.", "--details")] = False,
     as_json: Json = False,
     tflops: Annotated[float, _figure("Of a large 16-bit GEMM.")] = Hardware.flops / 1e12,
     memory_gbps: Annotated[float, _figure("GB/s to the GPU's memory.")] = Hardware.memory_bandwidth / 1e9,
@@ -39,8 +41,8 @@ def explain(
 ) -> int:
     """Show which transfers are hidden behind which GEMMs. Every time is modelled from the compiled schedule."""
     hardware = Hardware(tflops * 1e12, memory_gbps * 1e9, link_gbps * 1e9, kernel_us / 1e6, transfer_us / 1e6)
-    if (hlo and (target or request.model or request.layer)) or (request.model and forward_only):
-        raise UsageError("--hlo takes no --target, --model or --layer, and --model takes no --forward-only.")
+    if (hlo and (target or request.model or request.layer or request.config)) or (request.model and forward_only):
+        raise UsageError("--hlo takes no --target, --model, --layer or --config, and --model takes no --forward-only.")
     terminal.require_writable(timeline=timeline, trace=trace)
     Variable.BACKEND.write(backend or Variable.BACKEND.read())
 
@@ -58,7 +60,8 @@ def explain(
             begin("compiling")
             devices = h100_devices(count) if target else jax.devices()
             report = explain_request(request, devices, not forward_only, hardware)
-        return {"ok": max_exposed is None or report["exposed_fraction"] <= max_exposed, **report}
+        missed = max_exposed is not None and (report["repeats_work"] or report["exposed_fraction"] > max_exposed)
+        return {"ok": not missed, **report}
 
     def draw(report: job.Report) -> None:
         for path, to_text in ((timeline, pictures.to_svg), (trace, pictures.to_trace)):
@@ -68,7 +71,9 @@ def explain(
     def memory(devices: int, platform: str) -> int:
         return 0 * request.bytes_per_device(devices, platform)  # The sizes must suit, but nothing is run.
 
-    work = job.Work(spelled(request), timeout, memory, run, tables.show_explanation, draw=draw)
+    work = job.Work(
+        spelled(request), timeout, memory, run, partial(tables.show_explanation, details=details), draw=draw
+    )
     if (hlo or target) and (placement := discover()) and placement.rank > 0:
         return 0
     module, count = hlo and read_dump(hlo), flags.num_processes or 8

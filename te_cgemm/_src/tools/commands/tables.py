@@ -57,17 +57,15 @@ def show_check(report: Report, console: Console) -> None:
     _show_notes(report, console)
 
 
-def show_explanation(report: Report, console: Console) -> None:
+def show_explanation(report: Report, console: Console, details: bool) -> None:
     explanation_table.show(report, console)
-    if plain := report.get("plain"):
-        console.print(
-            f"Plain XLA: {plain['seconds'] * 1e6:,.0f} us and a peak of {plain['memory']['peak_bytes'] >> 20:,} MiB. "
-            f"Modelled speed-up on {report['device']}, mesh {report['mesh']}: {report['speedup']:.2f}x."
-        )
-        if plain["warnings"]:
-            console.print("WARNING: Plain XLA's step does not fit, so this speed-up says little.", style="bold yellow")
+    if details:
+        explanation_table.show_details(report, console)
+    if "mesh" in report:
+        console.print(f"Compiled for {report['device']}, mesh {report['mesh']}.", markup=False, highlight=False)
     if not report["ok"]:
-        console.print("FAILED: more of the step is exposed than --max-exposed allows.", style="bold red")
+        fault = "repeats work" if report["repeats_work"] else "has more exposed than --max-exposed allows"
+        console.print(f"FAILED: the step {fault}.", style="bold red")
 
 
 def show_bench(report: Report, console: Console) -> None:

@@ -1,7 +1,7 @@
 """What `explain` returns."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,19 +9,26 @@ from typing import Any
 from rich.console import Console
 
 from te_cgemm._src.config.hardware import Hardware
-from te_cgemm._src.tools.explain import pictures, table
+from te_cgemm._src.tools.explain import layers, pictures, table
 from te_cgemm._src.tools.explain.timeline import IN_KERNEL, Timeline, Transfer
+
+_MOST_FLOPS = 1.03  # Of the plain step's. A padded sequence may add half of the excess.
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """A compiled step's collectives and what hides them. All times are modelled, in seconds. `str` gives a table."""
+    """A compiled step's collectives and what hides them. All times are modelled, in seconds.
+
+    `str` gives the verdict and a row for each layer. `plain` explains the same step with the collectives left to XLA,
+    or is None if it has no collective layer.
+    """
 
     timeline: Timeline
     hardware: Hardware
     memory: Mapping[str, int] = field(default_factory=dict)
     decisions: Sequence[Mapping[str, Any]] = ()
     device_bytes: int | None = None
+    plain: "Explanation | None" = None
 
     @property
     def warnings(self) -> list[str]:
@@ -54,8 +61,29 @@ class Explanation:
         """The share of the step in which the compute lane waits for the link."""
         return self.timeline.exposed_seconds / self.seconds if self.seconds else 0.0
 
+    @property
+    def flops(self) -> int:
+        """Those of one device's GEMMs and fused attention."""
+        return self.timeline.flops.total()
+
+    @property
+    def speedup(self) -> float | None:
+        """Over the plain step."""
+        return self.plain.seconds / self.seconds if self.plain and self.seconds else None
+
+    @property
+    def repeats_work(self) -> bool:
+        """Whether a device does over 3% more arithmetic than in the plain step."""
+        return self.plain is not None and self.flops > _MOST_FLOPS * self.plain.flops
+
+    def details(self) -> str:
+        """A table of every collective, and why each layer has its backend."""
+        return self._text(table.show_details)
+
     def assert_overlapped(self, max_exposed: float | None = None, *, min_hidden: float | None = None) -> None:
         """Raise an ``AssertionError`` unless GEMMs hide the layers' ring and in-kernel transfers.
+
+        A step that repeats work always fails.
 
         Args:
             max_exposed: The largest share of the step that may wait for the link. Without it, a step that has no such
@@ -63,6 +91,8 @@ class Explanation:
             min_hidden: The least share of each transfer that must be hidden. It is a half by default. With
                 `max_exposed`, the default asks only that a GEMM runs beside each.
         """
+        if self.repeats_work:
+            raise AssertionError(f"The step repeats work that plain XLA shares out.\n{self}")
         ring = [each for each in self.collectives if each.backend and each.kind in ("collective-permute", IN_KERNEL)]
         least = min_hidden if min_hidden is not None else 0.5 if max_exposed is None else 0.0
         if bare := [each.name for each in ring if not each.hidden_behind]:
@@ -90,27 +120,35 @@ class Explanation:
             "exposed_seconds": timeline.exposed_seconds,
             "exposed_fraction": self.exposed_fraction,
             "exposed_seconds_by_axes": by_axes,
+            "flops": self.flops,
+            "link_bytes": timeline.link_bytes,
+            "repeats_work": self.repeats_work,
             "memory": dict(self.memory),
+            "by_layer": layers.rows_of(timeline, self.plain.timeline if self.plain else None),
             "layers": list(self.decisions),
             "collectives": [
                 asdict(each) | {"note": each.note, "hidden_fraction": each.hidden_fraction} for each in self.collectives
             ],
             "unpriced": dict(timeline.unpriced),
             "spans": [asdict(span) for span in timeline.spans],
-        }
+        } | ({"plain": self.plain.to_json(), "speedup": self.speedup} if self.plain else {})
 
     def save_timeline(self, path: str | Path, plain: "Explanation | None" = None) -> None:
-        """Write an SVG picture to `path`, above that of `plain` if given."""
+        """Write an SVG picture to `path`, above that of the plain step, or of `plain` if given."""
         Path(path).write_text(pictures.to_svg(self._spans(plain)), encoding="utf-8")
 
     def save_trace(self, path: str | Path, plain: "Explanation | None" = None) -> None:
-        """Write a trace for Perfetto to `path`, with that of `plain` if given."""
+        """Write a trace for Perfetto to `path`, with that of the plain step, or of `plain` if given."""
         Path(path).write_text(pictures.to_trace(self._spans(plain)), encoding="utf-8")
 
     def _spans(self, plain: "Explanation | None") -> dict[str, pictures.Spans]:
+        plain = plain or self.plain
         return pictures.panels(self.to_json(), plain.to_json() if plain else None)
 
     def __str__(self) -> str:
+        return self._text(table.show)
+
+    def _text(self, show: Callable[[Mapping[str, Any], Console], None]) -> str:
         text = io.StringIO()
-        table.show(self.to_json(), Console(file=text, width=160))
+        show(self.to_json(), Console(file=text, width=160))
         return text.getvalue()

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from te_cgemm._src.compat.compiling import cudnn_attention_without_cudnn
 from te_cgemm._src.compat.meshes import ambient_mesh
+from te_cgemm._src.config.contexts import collectives_off
 from te_cgemm._src.config.hardware import Hardware
 from te_cgemm._src.selection.choice import recording_decisions
 from te_cgemm._src.tools import hlo
@@ -25,7 +27,7 @@ def explain(
     hardware: Hardware | None = None,
     compiler_options: Mapping[str, Any] | None = None,
 ) -> Explanation:
-    """Compile `fn(*args)`, without running it, and price its schedule.
+    """Compile `fn(*args)`, with its collective layers on and off, and price both schedules. Nothing is run.
 
     Args:
         fn: A function, or a jitted one to keep its shardings and donations.
@@ -55,18 +57,18 @@ def explain(
             contexts.enter_context(compiling_for(mesh))
         offline = isinstance(mesh, Mesh) and is_stand_in(mesh.devices.flat[0])
         options = contexts.enter_context(cudnn_attention_without_cudnn()) if offline else {}
-        decisions = contexts.enter_context(recording_decisions())
-        lowered = (fn if hasattr(fn, "lower") else jax.jit(fn)).lower(*args)  # type: ignore[attr-defined]
-        compiled = lowered.compile({**options, **(compiler_options or {})} or None)
-    hardware = hardware or Hardware()
-    timeline = simulate(hlo.parse(compiled.as_text().splitlines()), hardware, dict(mesh.shape) if mesh else {})
-    return Explanation(
-        timeline,
-        hardware,
-        memory_of(compiled),
-        [each.to_json() for each in dict.fromkeys(decisions)],
-        memory_bytes(offline),
-    )
+        jitted: Any = fn if hasattr(fn, "lower") else jax.jit(fn)
+
+        def priced() -> Explanation:
+            with recording_decisions() as decisions:
+                compiled = jitted.lower(*args).compile({**options, **(compiler_options or {})} or None)
+            figures, chosen = hardware or Hardware(), [each.to_json() for each in dict.fromkeys(decisions)]
+            timeline = simulate(hlo.parse(compiled.as_text().splitlines()), figures, dict(mesh.shape) if mesh else {})
+            return Explanation(timeline, figures, memory_of(compiled), chosen, memory_bytes(offline))
+
+        ours = priced()
+        with collectives_off(True):
+            return replace(ours, plain=priced()) if ours.decisions else ours
 
 
 def memory_of(compiled: Any) -> dict[str, int]:

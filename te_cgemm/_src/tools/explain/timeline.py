@@ -65,6 +65,11 @@ class Timeline:
     spans: list[Span] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     unpriced: Counter[str] = field(default_factory=Counter)
+    flops: Counter[str] = field(default_factory=Counter)  # Of one device's GEMMs, by their layer's name.
+
+    @property
+    def link_bytes(self) -> int:
+        return sum(transfer.bytes * transfer.repeats for transfer in self.transfers)
 
     @property
     def exposed_seconds(self) -> float:
@@ -148,6 +153,7 @@ class _Player:
         # XLA lines the ranks up with a kernel of its own. Some tiles run with the link idle, and the rest beside it.
         gemm = Work(work_of(call, scope, self.module).traffic, mark.flops, mark.operand_bits, kind=OWN_GEMM)
         self._run(call.name, "gemm", lanes.hardware.kernel_latency + lanes.price(gemm), repeats)
+        self.timeline.flops[transfer.layer] += mark.needed_flops * repeats
         lone = lanes.price(gemm._replace(traffic=0, flops=mark.lone_flops))
         self.in_flight[call.name] = (transfer, lanes.link_free_at + lone)
         self._wait_for(call.name)
@@ -170,6 +176,8 @@ class _Player:
         work = work_of(instruction, scope, self.module)
         if work.unpriced:
             self.timeline.unpriced[work.unpriced] += repeats
+        if work.flops:
+            self.timeline.flops[_origin(instruction.op_name)[0]] += work.flops * repeats
         self._run(instruction.name, "gemm" if work.flops else "kernel", self.lanes.price(work), repeats)
 
     def _run(self, name: str, kind: str, seconds: float, repeats: int) -> None:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from te_cgemm._src.fp8.sets import NVTE_FP8_COLLECTION_NAME
+from te_cgemm._src.linear.remat import te_gemms_saveable
 from te_cgemm._src.ops.layernorm_dense import layernorm_dense
 from te_cgemm._src.partition.collectives import CollectiveOp, CollectiveOpSet
 from te_cgemm._src.partition.logical import with_sharding_constraint_by_logical_axes as constrain
@@ -90,6 +91,7 @@ class Gpt(nn.Module):
     shapes: Shapes
     collective: bool = True
     dtype: Any = jnp.bfloat16
+    remat: str = "none"  # "minimal" saves the results of the layers' GEMMs, and "full" only each block's input.
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -101,8 +103,9 @@ class Gpt(nn.Module):
         table = param("embedding", _INIT, (padded_vocabulary(s), s.hidden), "vocabulary", "embed").astype(self.dtype)
         positions = param("positions", _INIT, (s.sequence, s.hidden), "sequence", "embed").astype(self.dtype)
         x = constrain(constrain(table, ("vocabulary", None))[tokens] + positions[: tokens.shape[1]], TOKENS)
+        policy = {"minimal": te_gemms_saveable}.get(self.remat)
         blocks = nn.scan(
-            Block,
+            Block if self.remat == "none" else nn.remat(Block, prevent_cse=False, policy=policy),
             variable_axes={"params": 0, NVTE_FP8_COLLECTION_NAME: 0},
             split_rngs={"params": True},
             length=s.layers,

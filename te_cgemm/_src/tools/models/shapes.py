@@ -19,10 +19,11 @@ class Shapes:
     kv_heads: int = 12
     vocabulary: int = 50257
     gated: bool = False  # Llama's kind: SwiGLU, RMSNorm and no biases.
+    given_head_size: int | None = None  # If the heads do not add up to `hidden`, as in Gemma.
 
     @property
     def head_size(self) -> int:
-        return self.hidden // self.heads
+        return self.given_head_size or self.hidden // self.heads
 
     @property
     def norm_type(self) -> str:
@@ -30,8 +31,15 @@ class Shapes:
 
     def overridden(self, **sizes: int | None) -> "Shapes":
         given: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
-        heads = math.gcd(self.heads, given.get("hidden", self.hidden))
-        return dataclasses.replace(self, heads=heads, kv_heads=math.gcd(self.kv_heads, heads), **given)
+        hidden = given.get("hidden", self.hidden)
+        heads = given.setdefault("heads", self.heads if self.given_head_size else math.gcd(self.heads, hidden))
+        kv_heads = given.setdefault("kv_heads", math.gcd(self.kv_heads, heads))
+        if heads % kv_heads or (hidden % heads and not self.given_head_size):
+            raise UsageError(
+                f"A model cannot have {heads} heads with {kv_heads} KV heads and a hidden size of {hidden}. "
+                "Give a --heads that divides the hidden size, and a --kv-heads that divides that."
+            )
+        return dataclasses.replace(self, **given)
 
     def require_fit(self, batch_parts: int, tpsp: int) -> None:
         require_multiples("DP", batch_parts, batch_size=self.batch)

@@ -1,0 +1,64 @@
+"""What surrounds a layer's call in the user's code: the modules that are running, and their names."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+
+# Linen keeps the modules that are running, and the names that it has given out, in private state.
+_LINEN = "flax.linen.module"
+
+
+def surroundings() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """A block that brings back the name stack, the precision and the running Linen module of now."""
+    names, precision = source_info_util.current_name_stack(), jax.config.jax_default_matmul_precision
+    modules = _running_modules()
+    caller = modules[-1]
+
+    @contextlib.contextmanager
+    def restored() -> Iterator[None]:
+        modules.append(caller)
+        try:
+            with source_info_util.set_name_stack(names), jax.default_matmul_precision(precision):
+                yield
+        finally:
+            modules.pop()
+
+    return restored
+
+
+def names_given() -> dict[str, int]:
+    """For each class, how many unnamed modules the running Linen module has numbered."""
+    caller = _running_modules()[-1]
+    return dict(caller._state.autoname_cursor) if caller else {}
+
+
+def module_path() -> str:
+    """The attributes that lead to the innermost running module of NNX or Equinox. Unlike Linen, they name no scopes."""
+    selves = (frame.f_locals.get("self") for frame, _ in reversed(list(traceback.walk_stack(sys._getframe()))))
+    modules = [each for each in selves if any(map(_is_nameless_module, type(each).__mro__))]
+    paths: dict[int, str] = {}
+    for module in modules:
+        for place, child in _children(module):
+            paths.setdefault(id(child), f"{paths.get(id(module), '')}/{place}".lstrip("/"))
+    return next((paths[id(each)] for each in reversed(modules) if id(each) in paths), "")
+
+
+def _is_nameless_module(kind: type) -> bool:
+    return kind.__name__ == "Module" and kind.__module__.startswith(("flax.nnx", "equinox"))
+
+
+def _children(module: Any) -> Iterator[tuple[str, Any]]:
+    for name, value in vars(module).items():
+        yield name, value
+        if isinstance(value, Sequence | Mapping) and not isinstance(value, str):
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            yield from ((f"{name}_{key}", each) for key, each in items)
+
+
+def _running_modules() -> list:
+    return sys.modules[_LINEN]._context.module_stack if _LINEN in sys.modules else [None]

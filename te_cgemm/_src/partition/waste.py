@@ -1,0 +1,60 @@
+"""Whether a plan would make a device do work that plain JAX shares out.
+
+A plan runs on each device's shards, so it repeats itself over every mesh axis that it does not split. XLA may not:
+the axis may split an operand where no type shows it, and XLA also puts an idle axis to use by itself.
+"""
+
+from typing import NamedTuple
+
+from te_cgemm._src.compat import vmaps
+from te_cgemm._src.partition.layout import applied_axes, axes_in
+from te_cgemm._src.partition.mesh import Axes, roles_of
+from te_cgemm._src.partition.plan import Plan
+
+_MOST_PADDING = 1 / 64  # Of the sequence. Overlap wins back far more than this.
+
+
+class Waste(NamedTuple):
+    cause: str
+    remedy: str = ""  # Empty if only the input's size is at fault, as in decoding or on a dummy input.
+
+
+def waste_of(plan: Plan) -> Waste | None:
+    mesh, length = plan.mesh, plan.tokens.shape[plan.tokens.sequence_dim]
+    split = {*axes_in(plan.narrow_tokens), *applied_axes(mesh)}
+    idle = tuple(axis for axis in mesh.axis_names if axis not in split and mesh.shape[axis] > 1)
+    if unplaced := tuple(axis for axis in idle if axis not in plan.tokens.undivided):
+        return Waste(f"its GEMMs would be repeated over the mesh {_named(unplaced)}", _remedy(plan, unplaced))
+    if idle:
+        return Waste(f"its tokens {plan.tokens.shape} do not divide over the mesh {_named(idle)}")
+    if plan.padding > _MOST_PADDING * length:
+        return Waste(f"its sequence of {length} would be padded to {length + plan.padding}")
+    return None
+
+
+def vmap_obstacle(plan: Plan, in_fp8: bool) -> Waste | None:
+    """Why the plan cannot run at all under a vmap whose dim is split over the mesh."""
+    axes, remedy = tuple(sorted(plan.vmapped_axes)), "Map that axis with shard_map"
+    if set(axes) & set(plan.mesh.explicit_axes):
+        # JAX keeps such an axis out of our shard_map, and XLA then gathers over it beside each of our gathers.
+        cause = f"a vmap's dim is split over the Explicit {_named(axes)}"
+        return Waste(cause, f"{remedy}, or make it Auto and pass it as the vmap's spmd_axis_name.")
+    if axes and (in_fp8 or plan.mesh.manual_axes):
+        return Waste(f"under a vmap over the {_named(axes)} it has no FP8, and cannot be in a shard_map", f"{remedy}.")
+    return None
+
+
+def _named(axes: Axes) -> str:
+    return f"{'axes' if len(axes) > 1 else 'axis'} {', '.join(map(repr, axes))}"
+
+
+def _remedy(plan: Plan, axes: Axes) -> str:
+    roles, name = roles_of(plan.mesh), axes[0] if len(axes) == 1 else axes
+    by_vmap = f"a vmap's dim, pass spmd_axis_name={name!r} to that vmap"
+    if set(axes) <= set(roles.batch) and vmaps.hides_a_layout():
+        return f"Call the layer on the whole batch. Or if it splits {by_vmap}."
+    for_weights = name if plan.group.size == 1 else (*roles.tpsp, *axes)
+    return (
+        f"If it splits the weights' features, set MeshResource(tpsp_resource={for_weights!r}). If it splits the "
+        f"tokens, name it in input_axes or in the MeshResource's dp_resource. If it splits {by_vmap}."
+    )

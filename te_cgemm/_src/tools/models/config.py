@@ -1,0 +1,68 @@
+"""A model's shapes from its Hugging Face `config.json`. This imports no JAX."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.tools.models.shapes import Shapes
+
+# The known types, all dense decoders with a gated MLP, and the head size of those that do not derive theirs.
+_HEAD_SIZES = {"llama": 0, "mistral": 0, "qwen2": 0, "qwen3": 128, "gemma": 256, "gemma2": 256, "gemma3_text": 256}
+_MOST_BYTES, _LARGEST_SIZE, _LONGEST_SEQUENCE = 1 << 20, 1 << 30, 8192
+_BY_HAND = "give the sizes by hand, with --hidden-in, --hidden-out and the other flags under Sizes"
+
+
+@functools.cache  # A pipe can be read only once.
+def read_config(path: Path) -> Shapes:
+    """With one sequence, as long as the model allows up to 8192."""
+    config = _read(path := path / "config.json" if path.is_dir() else path)
+    config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    if (kind := str(config.get("model_type") or "")) not in _HEAD_SIZES:
+        found = f"describes a model of the type {kind!r:.60}" if kind else "has no model_type"
+        known = ", ".join(_HEAD_SIZES)
+        raise UsageError(f"--config {path} {found}. The known types are {known}. For others, {_BY_HAND}.")
+
+    def size(key: str, default: int | None = None) -> int:
+        value = default if config.get(key) is None else config[key]
+        if type(value) is not int or not 0 < value <= _LARGEST_SIZE:
+            found = f"has no {key}" if value is None else f"has a {key} of {value!r:.60}"
+            raise UsageError(f"--config {path} {found}. Set it to a whole number from 1 to 2**30, or {_BY_HAND}.")
+        return value
+
+    hidden, heads = size("hidden_size"), size("num_attention_heads")
+    kv_heads = size("num_key_value_heads", heads if kind == "llama" else None)  # Others have defaults of their own.
+    if heads % kv_heads:
+        raise UsageError(
+            f"--config {path} has {heads} heads and {kv_heads} KV heads. Set a number that divides {heads}."
+        )
+    head_size = size("head_dim", _HEAD_SIZES[kind] or hidden // heads)
+    return Shapes(
+        hidden,
+        size("intermediate_size"),
+        batch=1,
+        sequence=min(size("max_position_embeddings", _LONGEST_SEQUENCE), _LONGEST_SEQUENCE),
+        layers=size("num_hidden_layers"),
+        heads=heads,
+        kv_heads=kv_heads,
+        vocabulary=size("vocab_size"),
+        gated=True,
+        given_head_size=None if head_size * heads == hidden else head_size,
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    remedy = "Give the config.json that lies beside the model's weights."
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(_MOST_BYTES + 1)
+        config = json.loads(data) if len(data) <= _MOST_BYTES else None
+    except OSError as error:
+        raise UsageError(f"Cannot read --config {path}: {error.strerror}. {remedy}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"--config {path} is not JSON: {error}. {remedy}") from None
+    if not isinstance(config, dict):
+        fault = "is larger than 1 MiB" if len(data) > _MOST_BYTES else "holds no JSON object"
+        raise UsageError(f"--config {path} {fault}. {remedy}")
+    return config

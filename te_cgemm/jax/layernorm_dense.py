@@ -1,0 +1,5 @@
+"""What we have of `transformer_engine.jax.layernorm_dense`."""
+
+from te_cgemm import layernorm_dense
+
+__all__ = ["layernorm_dense"]

@@ -1,0 +1,5 @@
+"""What we have of `transformer_engine.jax.layernorm_mlp`."""
+
+from te_cgemm import layernorm_mlp
+
+__all__ = ["layernorm_mlp"]
