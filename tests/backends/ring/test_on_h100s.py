@@ -1,9 +1,13 @@
+import os
+
 import jax
 import pytest
 from modelled import CUBLAS, LAYERS, assert_half_hidden, explained, tpsp_transfers
 
 import te_cgemm as te
 from te_cgemm._src.backends.ring import backend as ring
+from te_cgemm._src.tools.layers import Layer
+from te_cgemm.models.shapes import PRESETS
 
 pytestmark = pytest.mark.h100
 
@@ -24,3 +28,20 @@ def test_without_its_fences_the_ring_is_found_out(monkeypatch):
     with te.use_backend("ring"), pytest.raises(AssertionError, match="No GEMM runs beside"):
         explained("dense-all_gather", "te", 2, 4, True).assert_overlapped()
     jax.clear_caches()
+
+
+@pytest.mark.parametrize("tpsp", [16, 32])
+def test_a_long_ring_compiles_in_three_times_plain_xlas_time(tpsp):
+    mesh = te.make_mesh(1, tpsp, devices=te.h100_devices(tpsp))
+    layer = Layer("layernorm_mlp", PRESETS["gpt3-175b"].overridden(sequence=8192), "bfloat16", mesh)
+
+    def seconds(collective):
+        began = sum(os.times()[:4])  # Processor time, with that of ptxas, so that other work does not count.
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            text = layer.step(collective).lower(layer.operand_types).compile().as_text()
+        assert ("collective-permute" in text) == collective
+        return sum(os.times()[:4]) - began
+
+    ratio = seconds(True) / seconds(False)
+    print(f"{ratio:.2f} times plain XLA's time")
+    assert ratio <= 3

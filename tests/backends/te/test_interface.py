@@ -1,5 +1,7 @@
 import dataclasses
+import importlib
 import inspect
+import pkgutil
 
 import flax.linen as nn
 import jax
@@ -9,9 +11,11 @@ import pytest
 import transformer_engine.jax as theirs
 from layers import AG, DP, RS, TP, assert_close, mesh_of, normal
 from models import step_of
+from transformer_engine.common import recipe as their_recipes
 from transformer_engine.jax import cpp_extensions, dense, layernorm_dense, layernorm_mlp, sharding
 
 import te_cgemm as te
+import te_cgemm.jax
 
 pytestmark = pytest.mark.te
 
@@ -23,7 +27,7 @@ FUNCTIONS = [
     theirs.autocast,
     theirs.fp8_autocast,
 ]
-LAYERS = ["DenseGeneral", "LayerNormDenseGeneral", "LayerNormMLP"]
+LAYERS = ["LayerNorm", "DenseGeneral", "LayerNormDenseGeneral", "LayerNormMLP"]
 PLAIN = ["gelu", "silu", "relu", "quick_gelu", "squared_relu"]
 ACTIVATIONS = [(name,) for name in PLAIN] + [(name, "linear") for name in [*PLAIN, "sigmoid"]]
 ACTIVATIONS += [("clamped_silu", "clamped_linear"), ("linear", "silu")]
@@ -62,6 +66,44 @@ def test_arguments_have_the_same_order_and_defaults(ours, original):
     assert leading_arguments(ours, len(expected)) == expected
 
 
+def test_every_name_under_our_copies_of_tes_paths_is_one_of_tes():
+    paths = [each.name for each in pkgutil.walk_packages(te_cgemm.jax.__path__, "te_cgemm.jax.")]
+    assert len(paths) >= 10
+    for path in ["te_cgemm.jax", "te_cgemm.common.recipe", *paths]:
+        original = importlib.import_module(path.replace("te_cgemm", "transformer_engine"))
+        own = {each.rpartition(".")[2] for each in paths if each.startswith(path)} | OURS_ALONE.get(path, set())
+        assert not [
+            name for name in importlib.import_module(path).__all__ if not hasattr(original, name) and name not in own
+        ]
+
+
+OURS_ALONE = {"te_cgemm.jax.sharding": {"extend_logical_axis_rules", "known_names", "resolve"}}
+
+
+def test_tes_own_blocks_are_followed_and_the_innermost_wins(blackwell):
+    mesh, x = jax.make_mesh((2, 4), ("replica", "model")), normal(0, (4, 8, 32))
+    resource = theirs.MeshResource(dp_resource="replica", tpsp_resource="model")
+    layer = te.flax.DenseGeneral(32, collective_op=AG.forward)
+
+    def outcome():
+        y, variables = jax.eval_shape(lambda: layer.init_with_output(jax.random.key(0), x))
+        assert y.sharding.spec == jax.P("replica", None, "model")
+        return variables.get("fp8_metas", {}).get("x_amax_history", x).shape == (7,)
+
+    with jax.set_mesh(mesh):
+        with te.autocast(mesh_resource=resource):
+            assert not outcome()
+            with theirs.autocast(True, their_recipes.DelayedScaling(amax_history_len=7), resource):
+                assert outcome()
+                with te.autocast(False):
+                    assert not outcome()
+        with (
+            theirs.autocast(True, their_recipes.NVFP4BlockScaling(), resource),
+            pytest.raises(NotImplementedError, match="NVFP4BlockScaling is not supported"),
+        ):
+            outcome()
+
+
 def test_logical_axis_rules_are_the_same():
     names = {"dp_resource": DP, "tpsp_resource": TP}
     with (
@@ -76,7 +118,11 @@ def test_logical_axis_rules_are_the_same():
     assert [getattr(te.sharding, name) for name in constants] == [getattr(sharding, name) for name in constants]
 
 
+LOW_RANK = {"enable_low_rank_adaptation": True, "low_rank_adaptation_dim": 3, "low_rank_adaptation_alpha": 5.0}
 CASES = [
+    *[("LayerNorm", norm, {}) for norm in NORMS[:3]],
+    ("DenseGeneral", {"features": 24, **LOW_RANK}, {"collective_op": RS.forward}),
+    ("LayerNormDenseGeneral", {"features": (4, 6), "use_bias": True, **LOW_RANK}, {"collective_op": AG.forward}),
     ("DenseGeneral", {"features": (4, 6)}, {"collective_op": AG.forward}),
     ("DenseGeneral", {"features": 24, "use_bias": False}, {"collective_op": RS.forward}),
     *[

@@ -100,7 +100,8 @@ class Ring(Backend):
         return self.links.send(chunk, -1) if i + 1 < self.size else None
 
     def owner(self, i: int) -> jax.Array:
-        return jax.lax.rem(self.links.rank().astype(jnp.uint32) + i, jnp.uint32(self.size))
+        """`i` is fenced, or XLA would build it into each chunk's copy, and compile a kernel for each chunk."""
+        return jax.lax.rem(self.links.rank().astype(jnp.uint32) + fence(jnp.uint32(i)), jnp.uint32(self.size))
 
     def read(self, wide: Wide, i: int) -> jax.Array:
         if len(wide) == self.size:
