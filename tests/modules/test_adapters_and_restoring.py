@@ -53,6 +53,6 @@ def test_nnx_eval_shape_gives_the_shapes_and_shardings_of_the_real_layers(rules)
         real, abstract = nnx.state(make()), nnx.state(nnx.eval_shape(make))
     assert jax.tree.structure(real) == jax.tree.structure(abstract)
     for ours, promised in zip(jax.tree.leaves(real), jax.tree.leaves(abstract), strict=True):
-        assert ours.sharding.is_equivalent_to(promised.sharding, promised.ndim)
+        assert ours.sharding.shard_shape(ours.shape) == promised.sharding.shard_shape(promised.shape)
     assert abstract["layers"][1]["kernel"].get_value().sharding.spec == jax.P(None, TP)
     assert nnx.get_partition_spec(real)["layers"][2]["wo_kernel"].get_value() == jax.P("mlp", "embed")

@@ -187,10 +187,8 @@ def test_nnx_layers_have_the_parameters_and_results_of_the_linen_ones(name, size
         assert assert_same_step(ours, theirs, mesh, params, place(X, mesh, [DP, TP]))["collective-permute"]
 
 
-@pytest.mark.parametrize(
-    "option", [{"enable_low_rank_adaptation": True}, {"quantization_checkpoint_name": "q"}], ids=str
-)
-def test_an_option_that_we_lack_raises_by_name(option):
+def test_an_option_that_we_lack_raises_by_name():
+    option = {"quantization_checkpoint_name": "q"}
     with pytest.raises(NotImplementedError, match=next(iter(option))):
         te.flax.LayerNormMLP(**option)
     with pytest.raises(NotImplementedError, match=next(iter(option))):

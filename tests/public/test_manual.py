@@ -26,14 +26,14 @@ def test_the_readmes_example_on_four_ranks(jobs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [0, 1], ids=["linen", "nnx"])
+@pytest.mark.parametrize("number", [0, 1, 2], ids=["linen", "nnx", "einsum"])
 def test_the_guides_changes_leave_the_result_as_it_was(jobs, number):
     run_on_eight_devices(jobs, before_and_after(blocks(GUIDE, "diff")[number]))
 
 
 @pytest.mark.slow
 def test_the_other_examples(jobs):
-    pages = [ROOT / f"docs/{name}.md" for name in ("layers", "fp8", "transformer-engine", "training")]
+    pages = [ROOT / f"docs/{name}.md" for name in ("layers", "large-codebase", "fp8", "transformer-engine", "training")]
     run_on_eight_devices(jobs, "\n".join(map(script_of, pages)))
 
 

@@ -129,7 +129,9 @@ def _recipe_of(scaling_mode: Any, recipe: Any) -> Recipe | None:
         raise ValueError("create_set got both scaling_mode and fp8_recipe. Pass one of them.")
     if (name := getattr(scaling_mode, "name", None)) not in ScalingMode.__members__:
         modes = ", ".join(ScalingMode.__members__)
-        raise NotImplementedError(f"scaling_mode={scaling_mode!r} is not supported. Pass a ScalingMode of {modes}.")
+        raise NotImplementedError(
+            f"scaling_mode={name or scaling_mode!r} is not supported. Pass a ScalingMode of {modes}."
+        )
     return ScalingMode[str(name)].value
 
 

@@ -46,7 +46,7 @@ def apply_dense(
         collective_op_set=CollectiveOpSet.create(op),
         quantizer_set=quantizers,
     )
-    return low_rank.added_to(y, x) if (low_rank := _low_rank(layer, params)) else y
+    return low_rank.added_to(y, x) if (low_rank := _low_rank(layer, params, op)) else y
 
 
 def apply_norm_dense(
@@ -86,7 +86,7 @@ def apply_norm_mlp(
         replace(
             each,
             weights=Weights(params[name], gathered.get(name)),
-            low_rank=_low_rank(layer, params, name.removesuffix("kernel")),
+            low_rank=_low_rank(layer, params, each.settings.op, name.removesuffix("kernel")),
         )
         for each, name in zip(projections, _MLP_WEIGHTS, strict=True)
     )
@@ -113,7 +113,8 @@ def _apply_leading_norm(layer: Any, params: Params, x: jax.Array) -> jax.Array:
     return apply_norm(layer, params, with_sharding_constraint_by_logical_axes(x, layer.layernorm_input_axes))
 
 
-def _low_rank(layer: Any, params: Params, prefix: str = "") -> LowRank | None:
+def _low_rank(layer: Any, params: Params, op: CollectiveOp, prefix: str = "") -> LowRank | None:
     if not layer.enable_low_rank_adaptation:
         return None
-    return LowRank(params[f"{prefix}lora_a_kernel"], params[f"{prefix}lora_b_kernel"], layer.low_rank_adaptation_alpha)
+    down, up = (params[f"{prefix}lora_{each}_kernel"] for each in "ab")
+    return LowRank(down, up, layer.low_rank_adaptation_alpha, op, layer.transpose_batch_sequence)

@@ -41,6 +41,7 @@ class Tokens:
     sequence_dim: int
     layout: Layout
     undivided: Axes = ()  # Axes that were meant to split a dim, but do not divide it.
+    is_assumed: bool = False  # Only the axes' roles say what the layout is.
 
 
 @dataclass(frozen=True)
@@ -211,8 +212,6 @@ def _plan_tokens(
     sequence_dim = 0 if sequence_first or len(shape) == 1 else 1
     batch_dim = 0 if len(shape) == 1 else 1 - sequence_dim
     batch = tuple(dict.fromkeys(roles.batch + tuple(axis for axis in roles.ep if axis not in roles.tpsp + roles.cp)))
-    if len(shape) == 1 and vmaps.hides_a_layout():
-        batch = ()  # This is one sequence, and the batch is the dim that we cannot see.
     layout = _appended(_appended(((),) * len(shape), batch_dim, batch), sequence_dim, roles.cp)
     known = [hint for hint in hints if hint]
     sequence_dim = next((dim for hint in known for dim in _dims_with(roles.tpsp, hint)), sequence_dim)
@@ -224,7 +223,7 @@ def _plan_tokens(
     # The sequence is padded to fit. Any other dim that an axis does not divide is computed on all of that axis.
     fitted = dividing(layout, shape, mesh)
     fitted = (*fitted[:sequence_dim], layout[sequence_dim], *fitted[sequence_dim + 1 :])
-    return Tokens(shape, sequence_dim, fitted, axes_in(without(layout, axes_in(fitted))))
+    return Tokens(shape, sequence_dim, fitted, axes_in(without(layout, axes_in(fitted))), not hinted)
 
 
 def _plan_weight(request: WeightsRequest, tokens: Tokens, mesh: AnyMesh, roles: Roles) -> WeightsPlan:

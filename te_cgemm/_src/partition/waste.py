@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from te_cgemm._src.compat import vmaps
 from te_cgemm._src.partition.layout import applied_axes, axes_in
-from te_cgemm._src.partition.mesh import Axes, roles_of
+from te_cgemm._src.partition.mesh import Axes
 from te_cgemm._src.partition.plan import Plan
 
 _MOST_PADDING = 1 / 64  # Of the sequence. Overlap wins back far more than this.
@@ -27,6 +27,10 @@ def waste_of(plan: Plan) -> Waste | None:
         return Waste(f"its GEMMs would be repeated over the mesh {_named(unplaced)}", _remedy(plan, unplaced))
     if idle:
         return Waste(f"its tokens {plan.tokens.shape} do not divide over the mesh {_named(idle)}")
+    batch = tuple(axis for axis in axes_in(plan.tokens.layout) if axis in mesh.auto_axes and mesh.shape[axis] > 1)
+    if batch and len(plan.tokens.shape) == 1 and plan.tokens.is_assumed and vmaps.hides_a_layout():
+        remedy = f"Call the layer on the whole batch, or pass spmd_axis_name={_one(batch)!r} to the vmap."
+        return Waste(f"a vmap hides its batch, which would be resharded over the mesh {_named(batch)}", remedy)
     if plan.padding > _MOST_PADDING * length:
         return Waste(f"its sequence of {length} would be padded to {length + plan.padding}")
     return None
@@ -48,13 +52,14 @@ def _named(axes: Axes) -> str:
     return f"{'axes' if len(axes) > 1 else 'axis'} {', '.join(map(repr, axes))}"
 
 
+def _one(axes: Axes) -> str | Axes:
+    return axes[0] if len(axes) == 1 else axes
+
+
 def _remedy(plan: Plan, axes: Axes) -> str:
-    roles, name = roles_of(plan.mesh), axes[0] if len(axes) == 1 else axes
-    by_vmap = f"a vmap's dim, pass spmd_axis_name={name!r} to that vmap"
-    if set(axes) <= set(roles.batch) and vmaps.hides_a_layout():
-        return f"Call the layer on the whole batch. Or if it splits {by_vmap}."
-    for_weights = name if plan.group.size == 1 else (*roles.tpsp, *axes)
+    for_weights = axes if plan.group.size == 1 else plan.group.axes + axes
     return (
-        f"If it splits the weights' features, set MeshResource(tpsp_resource={for_weights!r}). If it splits the "
-        f"tokens, name it in input_axes or in the MeshResource's dp_resource. If it splits {by_vmap}."
+        f"If it splits the weights' features, set MeshResource(tpsp_resource={_one(for_weights)!r}). If it splits the "
+        "tokens or nothing, name it in input_axes or in the MeshResource's dp_resource. If it splits a vmap's dim, "
+        f"pass spmd_axis_name={_one(axes)!r} to that vmap."
     )

@@ -18,8 +18,7 @@ from te_cgemm._src.tools.request import MLP, SpeedRequest
 
 
 def make_trainer(request: SpeedRequest, shapes: Shapes, mesh: jax.sharding.Mesh, collective: bool) -> Trainer:
-    common = shapes, collective, jnp.dtype(request.dtype)
-    return Trainer(Gpt(*common, remat=request.remat or "none") if request.model == "gpt" else Deep(*common), mesh)
+    return Trainer((Gpt if request.model == "gpt" else Deep)(shapes, collective, jnp.dtype(request.dtype)), mesh)
 
 
 def explain_request(request: SpeedRequest, devices: Sequence[Any], backward: bool, hardware: Hardware) -> Any:

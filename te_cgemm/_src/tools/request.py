@@ -13,6 +13,7 @@ from te_cgemm._src.tools.models.config import read_config
 from te_cgemm._src.tools.models.shapes import DEEP, PRESETS, Shapes, require_multiples
 
 MLP = "layernorm_mlp"
+_FOR_GPT = ("heads", "kv_heads", "vocabulary", "remat")
 Recipe = Literal["Float8CurrentScaling", "DelayedScaling", "MXFP8BlockScaling"]
 Remat = Literal["none", "minimal", "full"]
 Collective = Literal["all_gather", "reduce_scatter"]
@@ -113,7 +114,7 @@ class SpeedRequest(Request):
             if getattr(self, name) is not None:
                 only = "without" if self.model else "with"
                 raise UsageError(f"--{name.replace('_', '-')} works only {only} --model. Leave it out.")
-        for name in ("heads", "kv_heads", "vocabulary", "remat") if self.model != "gpt" else ():
+        for name in _FOR_GPT if self.model != "gpt" else ():
             if getattr(self, name) is not None:
                 raise UsageError(f"--{name.replace('_', '-')} works only with --model gpt. Add that, or leave it out.")
         if self.config and (self.preset or self.model == "deep"):
@@ -142,7 +143,7 @@ class SpeedRequest(Request):
         usual = PRESETS[self.preset or ("tiny" if platform == "cpu" else "gpt2" if self.model else "te")]
         usual = DEEP if self.model == "deep" else read_config(self.config) if self.config else usual
         batch = self.batch_size or _rounded_up(usual.batch, devices // tpsp)
-        sizes = {name: getattr(self, name) for name in ("layers", "heads", "kv_heads", "vocabulary")}
+        sizes = {name: getattr(self, name) for name in ("layers", *_FOR_GPT)}
         s = usual.overridden(batch=batch, sequence=self.seq_len, hidden=self.hidden_in, ffn=self.hidden_out, **sizes)
         s.require_fit(devices // tpsp, tpsp)
         require_multiples("FSDP", fsdp or 1, hidden_in=s.hidden)

@@ -132,7 +132,8 @@ def test_the_hook_opens_the_state_of_tes_hook_and_advances_it_alike():
 
 
 def test_create_set_takes_tes_own_objects():
-    from transformer_engine.jax.quantize import AmaxComputeAlgo, QuantizeMeta, QuantizeMetaSet, ScalingMode
+    from transformer_engine.jax.quantize import QuantizeMeta, QuantizeMetaSet, ScalingMode
+    from transformer_engine.jax.quantize.helper import AmaxComputeAlgo
 
     options = {"margin": 2, "amax_compute_algo": AmaxComputeAlgo.MOST_RECENT}
     meta = QuantizeMeta(scale=jnp.full(1, 3.0), amax_history=jnp.arange(4.0), **options)

@@ -118,7 +118,7 @@ sys.exit("transformer_engine" in sys.modules)"""
 
 
 def test_the_guides_change_of_imports_leaves_the_result_as_it_was(jobs):
-    job = jobs.run(sys.executable, "-c", before_and_after(blocks(GUIDE, "diff")[2]), JAX_NUM_CPU_DEVICES="8")
+    job = jobs.run(sys.executable, "-c", before_and_after(blocks(GUIDE, "diff")[3]), JAX_NUM_CPU_DEVICES="8")
     assert job.status == 0, job.text
 
 

@@ -47,6 +47,12 @@ def test_a_step_that_computes_while_it_is_traced_can_be_moved_to_h100s():
     assert te.explain(step, operands["x"], operands["kernel"], target="h100").collectives
 
 
+def test_a_step_that_holds_its_own_mesh_is_told_how_to_move():
+    x = dense_layer(AG).placed(mesh_of(1, 2))["x"]
+    with pytest.raises(ValueError, match="h100_devices"):
+        te.explain(jax.jit(jnp.sin, out_shardings=x.sharding), x, target="h100")
+
+
 def test_the_command_writes_its_files_and_applies_its_gate(jobs):
     command = [*CLI, "explain", "--target", "h100", "--preset", "llama3-70b", "--json", "--max-exposed", 0.05]
     passed = jobs.run(*command, "--timeline", "t.svg", "--trace", "t.json")

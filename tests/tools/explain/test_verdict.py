@@ -55,7 +55,8 @@ def test_the_first_screen_has_the_verdict_and_a_row_for_each_layer_under_its_nam
     assert rows[:2] == [(name, 3, ["ring"], flops, flops) for name in names]
     assert (explanation.flops, explanation.plain.flops, explanation.repeats_work) == (2 * flops, 2 * flops, False)
     assert not any(each.backend for each in explanation.plain.collectives)
-    assert f"{explanation.plain.seconds / explanation.seconds:.2f} times the speed of plain XLA" in lines[0]
+    assert lines[0].startswith("NO VERDICT")
+    assert [row[0] for row in rows[2:]] == ["everything else"]
     assert len(lines) <= 24
     assert explanation.details().count("collective-permute") >= 4 * 3 * 3
 

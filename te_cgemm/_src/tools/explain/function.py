@@ -61,7 +61,7 @@ def explain(
 
         def priced() -> Explanation:
             with recording_decisions() as decisions:
-                compiled = jitted.lower(*args).compile({**options, **(compiler_options or {})} or None)
+                compiled = _lowered(jitted, args, target).compile({**options, **(compiler_options or {})} or None)
             figures, chosen = hardware or Hardware(), [each.to_json() for each in dict.fromkeys(decisions)]
             timeline = simulate(hlo.parse(compiled.as_text().splitlines()), figures, dict(mesh.shape) if mesh else {})
             return Explanation(timeline, figures, memory_of(compiled), chosen, memory_bytes(offline))
@@ -69,6 +69,18 @@ def explain(
         ours = priced()
         with collectives_off(True):
             return replace(ours, plain=priced()) if ours.decisions else ours
+
+
+def _lowered(jitted: Any, args: Any, target: str | None) -> Any:
+    try:
+        return jitted.lower(*args)
+    except ValueError as error:
+        if target and "incompatible devices" in str(error):
+            error.add_note(
+                "The step holds a mesh of its own, so target= cannot move it. Build that mesh from "
+                "te_cgemm.h100_devices(count), and leave target= out."
+            )
+        raise
 
 
 def memory_of(compiled: Any) -> dict[str, int]:

@@ -16,6 +16,7 @@ from te_cgemm._src.tools.hlo import Computation, Instruction, Module
 
 IN_KERNEL = "in-kernel"  # The kind of a transfer that a GEMM makes itself.
 _TRANSFORMS = re.compile(r"\bjit\([^()]*\)|\w+\(|\)")
+_MERGED = re.compile(r"/\([^:]*:")  # As in "shared/(first:second)".
 _NOT_LAYERS = frozenset({"shard_map", "while", "body", "checkpoint", "rematted_computation", "closed_call", "remat2"})
 
 
@@ -200,4 +201,5 @@ def _origin(op_name: str) -> tuple[str, str, str]:
     phase = scope.direction if scope else "backward" if "transpose(" in op_name else "forward"
     if "rematted_computation" in op_name and not (scope and phase == "backward"):
         phase = "recompute"
-    return "/".join([*names, scope.op] if scope else names), phase, scope.backend if scope else ""
+    layer = "several, merged by XLA" if _MERGED.search(op_name) else "/".join([*names, scope.op] if scope else names)
+    return layer, phase, scope.backend if scope else ""

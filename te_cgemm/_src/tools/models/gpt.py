@@ -91,7 +91,6 @@ class Gpt(nn.Module):
     shapes: Shapes
     collective: bool = True
     dtype: Any = jnp.bfloat16
-    remat: str = "none"  # "minimal" saves the results of the layers' GEMMs, and "full" only each block's input.
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -103,9 +102,9 @@ class Gpt(nn.Module):
         table = param("embedding", _INIT, (padded_vocabulary(s), s.hidden), "vocabulary", "embed").astype(self.dtype)
         positions = param("positions", _INIT, (s.sequence, s.hidden), "sequence", "embed").astype(self.dtype)
         x = constrain(constrain(table, ("vocabulary", None))[tokens] + positions[: tokens.shape[1]], TOKENS)
-        policy = {"minimal": te_gemms_saveable}.get(self.remat)
+        policy = {"minimal": te_gemms_saveable}.get(s.remat)
         blocks = nn.scan(
-            Block if self.remat == "none" else nn.remat(Block, prevent_cse=False, policy=policy),
+            Block if s.remat == "none" else nn.remat(Block, prevent_cse=False, policy=policy),
             variable_axes={"params": 0, NVTE_FP8_COLLECTION_NAME: 0},
             split_rngs={"params": True},
             length=s.layers,

@@ -20,6 +20,7 @@ class Shapes:
     vocabulary: int = 50257
     gated: bool = False  # Llama's kind: SwiGLU, RMSNorm and no biases.
     given_head_size: int | None = None  # If the heads do not add up to `hidden`, as in Gemma.
+    remat: str = "none"  # "minimal" saves the results of the layers' GEMMs, and "full" only each block's input.
 
     @property
     def head_size(self) -> int:
@@ -29,7 +30,7 @@ class Shapes:
     def norm_type(self) -> str:
         return "rmsnorm" if self.gated else "layernorm"
 
-    def overridden(self, **sizes: int | None) -> "Shapes":
+    def overridden(self, **sizes: int | str | None) -> "Shapes":
         given: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
         hidden = given.get("hidden", self.hidden)
         heads = given.setdefault("heads", self.heads if self.given_head_size else math.gcd(self.heads, hidden))
