@@ -35,6 +35,7 @@ def test_flags_keep_their_spellings_choices_and_defaults(release):
     assert not lost(release, "flags", write.flags())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("report", write.REPORTS)
 def test_reports_keep_their_fields(release, report, jobs):
     job = jobs.run(*CLI, *write.REPORTS[report].split(), "--json")
