@@ -56,6 +56,19 @@ def test_reduced_parameters_get_unreduced_gradients_and_no_sum_over_dp(op_sets):
             assert_close(jax.reshard(actual, jax.P()), wanted, 1e-4)
 
 
+@pytest.mark.parametrize("op_set", [NONE, AG], ids=["off", "on"])
+def test_reduced_weights_in_fp8(op_set):
+    def step(op_set):
+        fp8 = te.QuantizerFactory.create_set(fp8_recipe=te.recipe.Float8CurrentScaling())
+        return grads_of(lambda x, k: te.dense(x, k, None, LAST, collective_op_set=op_set, quantizer_set=fp8), 2)
+
+    expected, mesh = step(NONE)(X, KERNEL)[1], mesh_of(2, 2, explicit=True)
+    with jax.set_mesh(mesh):
+        grad = step(op_set)(place(X, mesh, [DP, TP]), jax.reshard(KERNEL, jax.P(None, TP, reduced={DP})))[1]
+        assert grad.sharding.spec.unreduced == {DP}
+        assert_close(jax.reshard(grad, jax.P()), expected, 1e-4)
+
+
 def test_a_result_that_is_to_stay_unreduced_has_no_collective():
     mesh, scatter = mesh_of(2, 4, explicit=True), te.collective_dot_general(RS.forward)
     with jax.set_mesh(mesh):

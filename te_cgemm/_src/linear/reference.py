@@ -35,7 +35,10 @@ def plain_dense(x: jax.Array, projection: Projection) -> jax.Array:
     if mesh is not None and mesh.explicit_axes:
         layout = only(wanted or _natural_layout(x, weights, projection.settings, mesh), mesh.explicit_axes)
         layout = dividing(layout, x.shape[:token_ndim] + weights.shape[contracting:], mesh)
-        if reduced_axes(weights):
+        if reduced_axes(weights) and quantizers:
+            # JAX cannot quantize a reduced array, so this gradient is summed at once and only then typed as unreduced.
+            weights = jax.reshard(weights, sharding_for(typed_layout(weights), mesh))
+        elif reduced_axes(weights):
             # JAX leaves the weights' gradient unreduced only if both of its factors split their tokens alike.
             tokens = without(layout[:token_ndim], axes_in(typed_layout(x)[token_ndim:]))
             x = retype(x, tokens + typed_layout(x)[token_ndim:], mesh)

@@ -22,7 +22,7 @@ def shapes_of(folder, config, encoding="utf-8", **flags):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_llama_3_gives_its_preset(tmp_path, encoding):
-    assert shapes_of(tmp_path, LLAMA | {"max_position_embeddings": 131072}, encoding) == PRESETS["llama3-8b"]
+    assert shapes_of(tmp_path, LLAMA | {"max_position_embeddings": 131072.0}, encoding) == PRESETS["llama3-8b"]
     assert CheckRequest(config=tmp_path / "config.json").shapes(4, "cpu").ffn == 14336
 
 

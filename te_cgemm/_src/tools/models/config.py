@@ -25,11 +25,11 @@ def read_config(path: Path) -> Shapes:
         raise UsageError(f"--config {path} {found}. The known types are {known}. For others, {_BY_HAND}.")
 
     def size(key: str, default: int | None = None) -> int:
-        value = default if config.get(key) is None else config[key]
-        if type(value) is not int or not 0 < value <= _LARGEST_SIZE:
+        value: Any = default if config.get(key) is None else config[key]
+        if type(value) not in (int, float) or not 0 < value <= _LARGEST_SIZE or value % 1:
             found = f"has no {key}" if value is None else f"has a {key} of {value!r:.60}"
             raise UsageError(f"--config {path} {found}. Set it to a whole number from 1 to 2**30, or {_BY_HAND}.")
-        return value
+        return int(value)
 
     hidden, heads = size("hidden_size"), size("num_attention_heads")
     kv_heads = size("num_key_value_heads", heads if kind == "llama" else None)  # Others have defaults of their own.
