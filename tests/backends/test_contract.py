@@ -101,6 +101,7 @@ def test_doctor_says_how_to_get_to_the_fused_kernels(machine_with, machine, usab
     assert (state["usable"], advice in state["reason"]) == (usable, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpus", "backend", "ranks", "shared"), [(1, "fused", 4, True), (1, "ring", 4, False), (2, "fused", 2, False)]
 )

@@ -51,6 +51,7 @@ def test_a_failing_rank_ends_the_job_with_its_error(jobs, fault, status, message
     jobs.assert_nothing_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_signal_to_the_launcher_ends_the_ranks_and_their_children(jobs, number):
     job = jobs.start(*RUN, RANK_SCRIPT, "sleep")

@@ -173,7 +173,7 @@ class LayerNormMLP(_Layer):
     """:func:`te_cgemm.layernorm_mlp`, with its shapes, layouts and errors.
 
     The parameters are the norm's, "wi_kernel", "wo_kernel", "wi_bias" and "wo_bias". Those of low-rank adaptation
-    start with "wi_" and "wo_" too. The pair that a call returns, and the options that are not listed here, are those
+    have the same two prefixes. The pair that a call returns, and the options that are not listed here, are those
     of :class:`LayerNormDenseGeneral`.
 
     Args:

@@ -51,6 +51,7 @@ def two_gpus(jobs):
     return lambda *arguments: jobs.run(sys.executable, "-c", start, *arguments, **env)
 
 
+@pytest.mark.slow
 def test_gpus_without_cuda_support_are_reported(two_gpus):
     job = two_gpus(*SMALL_CHECK, "-n", 1, "--num-devices-per-process", 3)
     report = json.loads(job.stdout)
