@@ -104,7 +104,7 @@ CASES = st.builds(
 )
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @settings(max_examples=20)
 @given(CASES)
 @example(Case((1, 8, 1), "features"))

@@ -69,7 +69,7 @@ def compare(model, mesh, rules=RULES):
         return assert_same_step(model.apply, model.clone(collective=False).apply, mesh, *operands)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("scanned", "explicit"), [(False, False), (True, False), (True, True)], ids=["unrolled", "scanned", "explicit"]
 )

@@ -37,7 +37,7 @@ def test_five_rings_and_no_other_traffic_of_activations(explicit):
     assert found.keys() == {"collective-permute", "all-reduce"}
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @settings(max_examples=16)
 @given(data=st.data())
 def test_any_mesh_shape_and_dtype_matches_the_oracle(data):

@@ -50,7 +50,7 @@ def assert_same(actual, expected):
     jax.tree.map(lambda a, b: assert_close(a, b, 1e-5), actual, expected)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("explicit", "fsdp", "options"),
     [(False, 2, {}), (True, 2, {"remat": True}), (False, 2, {"dropout": 0.25}), (False, 1, {})],

@@ -107,7 +107,7 @@ def test_every_layer_and_backend_passes_without_a_fault_and_without_a_whole_arra
     assert max(largest.values()) == 1 / report["mesh"]["tensor_sequence"]
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(("fault", "options", "tensors"), FAULTS, ids=[each[0].__name__ for each in FAULTS])
 def test_the_limits_for_fp8_still_catch_it(fault, options, tensors, monkeypatch):
     fault(monkeypatch)
