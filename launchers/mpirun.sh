@@ -11,5 +11,9 @@ read -ra flags <<<"${MPIRUN_ARGS:-}"
 # Open MPI pins each rank to one core, which starves XLA's threads, and refuses more ranks than cores.
 if [[ $("$mpirun" --version 2>&1) =~ Open\ ?(MPI|RTE) ]]; then
   flags+=(--bind-to none --oversubscribe)
+  # Ranks on other hosts get only the variables that are named.
+  for name in $(compgen -e); do
+    [[ $name =~ ^((TE_CGEMM|NVTE|JAX|XLA|NCCL)_.*|(LD_LIBRARY_|PYTHON)?PATH)$ ]] && flags+=(-x "$name")
+  done
 fi
 exec "$mpirun" -n "$ranks" "${flags[@]}" "$@"

@@ -45,4 +45,4 @@ def test_a_compiled_function_is_traced_again_exactly_if_the_variable_can_change_
 
 
 def test_the_manual_lists_every_variable():
-    assert set(Variable) <= set(re.findall(r"`([A-Z_\d]+)`", (ROOT / "docs/environment.md").read_text()))
+    assert set(Variable) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/environment.md").read_text()))

@@ -43,19 +43,23 @@ def launch(request, jobs):
 
 
 @pytest.fixture
-def two_hosts(jobs):
+def two_hosts(request, jobs):
     """Two network namespaces joined by a cable. Yields the command prefix and the address of each."""
     ip = program("ip")
     if os.geteuid() != 0:
         missing("root, to make network namespaces")
     names, addresses = [f"te{jobs.tag[:8]}{side}" for side in "ab"], ["10.213.0.1", "10.213.0.2"]
+    prefix = "/24"
+    if getattr(request, "param", "") == "ipv6":
+        addresses, prefix = ["fd00:213::1", "fd00:213::2"], "/64 nodad"
     steps = [f"netns add {name}" for name in names]
     steps.append(f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}")
     for name, address in zip(names, addresses, strict=True):
         steps += [
-            f"-n {name} addr add {address}/24 dev cable",
+            f"-n {name} addr add {address}{prefix} dev cable",
             f"-n {name} link set cable up",
             f"-n {name} link set lo up",
+            *[f"-n {name} addr del 127.0.0.1/8 dev lo"] * (":" in address),
         ]
     try:
         for step in steps:

@@ -2,11 +2,14 @@
 
 import json
 import socket
+import subprocess
 import sys
 import time
 
+import psutil
 import pytest
-from jobs import CLI, RANK_SCRIPT, SMALL_CHECK, free_port
+from jobs import CLI, RANK_SCRIPT, SMALL_CHECK, free_port, wait_until
+from scenes import SUMS_AGAIN, Scene
 
 pytestmark = pytest.mark.slow
 
@@ -20,19 +23,26 @@ def check_by_hand(jobs, port, rank, *arguments, size=2):
     return jobs.start(*CLI, *SMALL_CHECK, *flags, *arguments)
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
-def test_a_stopped_rank_ends_the_job(jobs, when):
-    job = jobs.run(*CLI, "run", "-n", 2, RANK_SCRIPT, "stop", when)
-    assert job.status == 3
-    assert "te-cgemm: Rank 1 was stopped" in job.stderr
-    assert job.ended - jobs.mark("fault") < 30
-    jobs.assert_nothing_left()
-
-
-def test_a_stopped_rank_is_not_left_behind_without_a_launcher(jobs):
-    port = free_port()
-    ranks = [rank_by_hand(jobs, port, rank, "stop", "after", 0) for rank in (0, 1)]
-    assert all(job.wait().status != 0 and "Rank 0 was stopped" in job.stderr for job in ranks)
+def test_a_stopped_rank_ends_its_job_when_jax_would_but_a_suspension_or_a_debugger_does_not(jobs):
+    """Three jobs at once, because each takes over 100 s."""
+    scenes = {name: Scene(jobs, name, SUMS_AGAIN) for name in ("stopped", "suspended", "debugged")}
+    (_, stopped), suspended, (_, debugged) = [scene.ranks() for scene in scenes.values()]
+    everything = [*suspended, *(child for rank in suspended[:1] for child in rank.children())]
+    for process in (stopped, *everything):
+        process.suspend()
+    began = time.time()
+    attach = f"import ctypes, sys; assert ctypes.CDLL(None).ptrace(16, {debugged.pid}, 0, 0) == 0; sys.stdin.read()"
+    with subprocess.Popen([sys.executable, "-c", attach], stdin=subprocess.PIPE):
+        wait_until(lambda: debugged.status() == psutil.STATUS_TRACING_STOP, 10)
+        job = scenes["stopped"].job.wait()
+        assert (job.status, "te-cgemm: Rank 1 was stopped" in job.stderr) == (3, True), job.text
+        assert 100 < job.ended - began < 130
+        time.sleep(10)
+    for process in (debugged, *everything):
+        process.resume()
+    for name in ("suspended", "debugged"):
+        scenes[name].touch("go")
+        assert scenes[name].job.wait().status == 0, scenes[name].job.text
     jobs.assert_nothing_left()
 
 
@@ -89,6 +99,16 @@ def test_ranks_with_different_versions_stop(jobs):
     )
     for job in [jobs.start(sys.executable, "-c", start.format(rank, port)) for rank in (0, 1)]:
         assert (job.wait().status, "The ranks differ: te_cgemm is" in job.stderr) == (2, True)
+
+
+def test_ranks_with_different_xla_flags_stop_unless_those_are_local(jobs):
+    def run(*flags):
+        port = free_port()
+        return [job.wait() for job in [rank_by_hand(jobs, port, rank, XLA_FLAGS=flags[rank]) for rank in (0, 1)]]
+
+    for job in run("--xla_cpu_enable_fast_math=false", "--xla_cpu_enable_fast_math=true"):
+        assert (job.status, "--xla_cpu_enable_fast_math in XLA_FLAGS is 'true' on rank 1" in job.stderr) == (2, True)
+    assert [job.status for job in run(f"--xla_dump_to={jobs.folder}/dump", "")] == [0, 0]
 
 
 def test_a_port_that_another_program_holds(jobs):

@@ -1,5 +1,7 @@
 import json
+import os
 import signal
+import subprocess
 import time
 
 import psutil
@@ -54,7 +56,7 @@ def test_a_failing_rank_ends_the_job_with_its_error(jobs, fault, status, message
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_signal_to_the_launcher_ends_the_ranks_and_their_children(jobs, number):
-    job = jobs.start(*RUN, RANK_SCRIPT, "sleep")
+    job = jobs.start(*RUN, "--grace-period", 1, RANK_SCRIPT, "sleep")
     jobs.mark("fault")
     time.sleep(0.5)
     listening = {
@@ -80,3 +82,33 @@ def test_gloos_banners_are_left_out_when_two_threads_mix_them(jobs):
     mixed = f"[Gloo] Rank 1[Gloo] Rank  is connected to 03 is connected to {ending}3{ending}33\n\n"
     (jobs.folder / "mixed.py").write_text(f"print({mixed!r} + '7'); print()")
     assert jobs.run(*CLI, "run", "-n", 1, "mixed.py").stdout == "[rank 0] 7\n[rank 0] \n"
+
+
+def test_a_full_log_disk_costs_one_warning_and_no_output(jobs):
+    (jobs.folder / "talk.py").write_text("for i in range(5000): print(i)")
+    (jobs.folder / "rank-0.log").symlink_to("/dev/full")
+    job = jobs.run(*RUN, "--log-dir", ".", "talk.py")
+    assert (job.status, job.stdout.count("\n")) == (0, 10_000)
+    assert job.stderr == "te-cgemm: WARNING: rank-0.log ends here: No space left on device. The job goes on.\n"
+
+
+@pytest.mark.parametrize("blocking", [True, False], ids=["blocking", "non_blocking"])
+def test_a_reader_that_comes_after_the_ranks_have_ended_gets_every_line(jobs, blocking):
+    (jobs.folder / "talk.py").write_text("import os\nos.write(1, b'line\\n' * 9000); open(os.environ['RANK'], 'w')")
+    reading, writing = os.pipe()
+    os.set_blocking(writing, blocking)
+    launcher = subprocess.Popen([*map(str, RUN), "talk.py"], stdout=writing, cwd=jobs.folder, env=jobs.env)
+    os.close(writing)
+    jobs.mark("0"), jobs.mark("1"), time.sleep(2)
+    with open(reading, "rb") as stream:
+        assert (stream.read().count(b"] line\n"), launcher.wait()) == (18_000, 0)
+
+
+def test_a_debugger_on_one_rank_shows_its_prompt_and_reads_the_terminal(jobs):
+    (jobs.folder / "debug.py").write_text("import os\nif os.environ['RANK'] == '1': breakpoint()\npass")
+    keyboard, terminal = os.openpty()
+    command, options = [*map(str, RUN), "debug.py"], {"cwd": jobs.folder, "env": jobs.env, "text": True}
+    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE, **options) as launcher:
+        assert "[rank 1] (Pdb) \n" in launcher.stdout
+        os.write(keyboard, b"p 6 * 7\nc\n")
+        assert ("42" in launcher.stdout.read(), launcher.wait()) == (True, 0)

@@ -44,7 +44,7 @@ def misbehave(when):
         case "kill" | "stop":
             os.kill(os.getpid(), signal.SIGKILL if args.fault == "kill" else signal.SIGSTOP)
         case "slow":
-            ctypes.PyDLL(None).sleep(35)  # Holds the GIL, past every limit on silence in te_cgemm and in gloo.
+            ctypes.PyDLL(None).sleep(35)  # Holds the GIL, past gloo's limit on silence.
         case "sleep":
             subprocess.Popen(["sleep", "600"])
             time.sleep(600)

@@ -1,5 +1,6 @@
 """Which GPUs a process can see, found without starting CUDA, and which of them each rank takes."""
 
+import glob
 import importlib.metadata
 import re
 import subprocess
@@ -15,6 +16,7 @@ INSTALL_CUDA = 'Install it with `pip install ".[cuda13]"` in the te_cgemm checko
 def visible_gpus() -> list[str]:
     """A name for each GPU that CUDA would show this process, in CUDA's order."""
     listed = re.findall(r"^GPU \d+:.*\(UUID: (\S+)\)", _nvidia_smi("-L"), re.MULTILINE)
+    listed = listed or sorted(glob.glob("/dev/nvidia[0-9]*"))  # A container may have GPUs and no nvidia-smi.
     mask = Variable.VISIBLE_GPUS.read()
     if mask is None:
         return listed
@@ -71,6 +73,15 @@ def require_gpus() -> list[str]:
     if not jax_has_cuda():
         raise UsageError(f"--platform gpu: this JAX has no CUDA support. {INSTALL_CUDA}")
     return gpus
+
+
+def parse_device_ids(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    parts = text.split(",")
+    if not all(part.strip().isdecimal() for part in parts) or len(set(map(int, parts))) < len(parts):
+        raise UsageError(f"--local-device-ids is {text!r}: give distinct numbers, such as 0,1.")
+    return list(map(int, parts))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,8 @@
 """The state of `jax.distributed` and of JAX's device clients."""
 
+import copy
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +17,33 @@ def backends_are_initialized() -> bool:
 def coordination_client() -> Any:
     """The key-value client of `jax.distributed`, or None in a single process."""
     return private("distributed:global_state").client if jax.distributed.is_initialized() else None
+
+
+def process_id() -> int:
+    """Unlike `jax.process_index`, this starts no device."""
+    return int(private("distributed:global_state").process_id)
+
+
+def before_shutdown(callback: Callable[[], None]) -> None:
+    """Call it once, when the script shuts `jax.distributed` down, or when JAX does after the script's exit handlers."""
+    state = private("distributed:global_state")
+
+    def shutdown() -> None:
+        del state.shutdown
+        callback()
+        state.shutdown()
+
+    state.shutdown = shutdown
+
+
+def shut_down_in_background(seconds: float) -> bool:
+    """Come to JAX's last barrier, and return whether all ranks passed it within `seconds`."""
+    state = private("distributed:global_state")
+    thread = threading.Thread(target=copy.copy(state).shutdown, daemon=True)
+    state.client = state.service = state.preemption_sync_manager = None
+    thread.start()
+    thread.join(seconds)
+    return not thread.is_alive()
 
 
 def bind_cpu_collectives(host: str) -> None:

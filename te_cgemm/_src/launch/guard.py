@@ -1,8 +1,6 @@
 """The rank's side of its watchdog."""
 
-import atexit
 import contextlib
-import dataclasses
 import faulthandler
 import json
 import os
@@ -14,76 +12,45 @@ import sys
 import tempfile
 import threading
 import traceback
-from pathlib import Path
-from types import TracebackType
 from typing import Any, NoReturn
 
-from te_cgemm._src.config.environment import Variable
+from te_cgemm._src.compat import runtime
 from te_cgemm._src.config.errors import BROKEN
-from te_cgemm._src.launch import exit_status
-from te_cgemm._src.launch.placement import BY_HAND, OWN_LAUNCHER, Placement
-from te_cgemm._src.launch.rendezvous import Meeting
-from te_cgemm._src.launch.wire import Message, encode
+from te_cgemm._src.launch.ending import Ending
+from te_cgemm._src.launch.output import say
+from te_cgemm._src.launch.ranks import SIGNALS, helper_command
+from te_cgemm._src.launch.wire import STACK_SIGNAL, Message, encode
 
-# Schedulers use SIGUSR1 and SIGUSR2 to warn of preemption.
-_STACK_SIGNAL = signal.SIGRTMAX - 2 if hasattr(signal, "SIGRTMAX") else signal.SIGXCPU
 _QUIET_WAIT_S = 60
-
-
-def helper_command(module: str, *arguments: object) -> list[str]:
-    """Run a module of this very copy of te_cgemm, whatever the working directory holds."""
-    root = str(Path(__file__).parents[3])
-    path = [entry for entry in map(os.path.abspath, sys.path) if entry != os.path.abspath(sys.path[0]) or entry == root]
-    path += [root] * (root not in path)
-    start = f"import runpy, sys; sys.path[:] = {path!r}; runpy.run_module({module!r}, run_name='__main__')"
-    return [sys.executable, "-P", "-c", start, *map(str, arguments)]
+_PEER_WAIT_S = 2  # Ranks that end alike do so within this of each other.
 
 
 class Guard:
     """From its creation on, any failure of this rank ends the job, and any failure of the job ends this rank."""
 
-    def __init__(
-        self,
-        placement: Placement,
-        meeting: Meeting,
-        hello: Message,
-        listener: socket.socket | None,
-        coordinator_port: int | None,
-        json_fd: int | None,
-    ) -> None:
-        self._rank, self._pid, self._left = placement.rank, os.getpid(), False
+    def __init__(self, rank: int, setup: Message, fds: dict[str, int | None]) -> None:
+        self._rank, self._pid, self._status = rank, os.getpid(), BROKEN
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._released = threading.Event()
+        self._started, self._released = False, threading.Event()
         self._socket, theirs = socket.socketpair()
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115  (open for the life of the process)
-        faulthandler.register(_STACK_SIGNAL, self._stacks)
-        job_dir = Variable.JOB_DIR.read() if placement.launcher == OWN_LAUNCHER else None
-        if job_dir:
-            Path(job_dir, f"joining-{placement.rank}").touch()
-        fds = {"stack_fd": self._stacks.fileno(), "listener_fd": listener and listener.fileno(), "json_fd": json_fd}
+        faulthandler.register(STACK_SIGNAL, self._stacks)
+        fds = fds | {"stack_fd": self._stacks.fileno()}
+        # Schedulers signal a rank's group, or all its descendants. The watchdog inherits the mask, and outlasts that.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         self._watchdog = subprocess.Popen(
             helper_command("te_cgemm._src.launch.watchdog", theirs.fileno()),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno(), *(fd for fd in fds.values() if isinstance(fd, int))],
-            start_new_session=True,  # A signal to the rank's whole group must leave a witness.
+            pass_fds=[theirs.fileno(), *(fd for fd in fds.values() if fd is not None)],
+            start_new_session=True,
         )
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
-        self._send(
-            "setup",
-            pid=self._pid,
-            launcher_pid=None if placement.launcher == BY_HAND else os.getppid(),
-            meeting=dataclasses.asdict(meeting),
-            hello=hello,
-            coordinator_port=coordinator_port,
-            job_dir=job_dir,
-            stack_signal=_STACK_SIGNAL,
-            **fds,
-        )
+        self._send("setup", pid=self._pid, **setup, **fds)
+        self._ending = Ending(self._report_failure)
         threading.Thread(target=self._listen, name="te_cgemm-guard", daemon=True).start()
-        self._previous_hook, sys.excepthook = sys.excepthook, self._on_exception
-        exit_status.on_failing_exit(self._on_failing_exit)
-        atexit.register(self.leave)  # Runs before JAX's handler, which was registered earlier.
+        runtime.before_shutdown(self.leave)
 
     def wait_for_start(self) -> Message:
         return self._inbox.get()
@@ -94,62 +61,83 @@ class Guard:
 
     def fail(self, text: str, status: int = BROKEN) -> NoReturn:
         """End the job. `text` continues the words "Rank N"."""
-        _flush()
         self._send("fault", kind="raised", text=text, status=status)
-        while True:
-            self._inbox.get()
+        self._send("leaving", orderly=False)
+        self._released.wait()
+        _exit(status)
 
     def leave(self) -> None:
-        """Wait until every rank is done. After that the process is free to exit as it likes."""
-        if self._active:
-            _flush()
-            self._send("leaving")
-            if not self._released.wait(_QUIET_WAIT_S):
-                print(f"te-cgemm: Rank {self._rank} is done, and waits for ranks that are not.", file=sys.stderr)
-                self._released.wait()
-            self._left = True
-            self._watchdog.wait()
+        """Wait for the other ranks. This returns if all leave by themselves, and so will pass JAX's barrier."""
+        if self._released.is_set() or os.getpid() != self._pid:
+            return
+        self._report_failure()
+        _flush()
+        self._send("leaving", orderly=True)
+        # Only the launcher can learn an unknown status. Rank 0 must stay all the same, for it runs JAX's coordinator.
+        if self._ending.is_unknown and self._rank > 0 and not self._released.wait(_PEER_WAIT_S):
+            self._send("departing")
+            runtime.shut_down_in_background(0.2)
+        elif not self._released.wait(_QUIET_WAIT_S):
+            say(f"Rank {self._rank} is done, and waits for ranks that are not.")
+        self._released.wait()
+        self._watchdog.wait()
 
-    @property
-    def _active(self) -> bool:
-        return not self._left and os.getpid() == self._pid
-
-    def _on_exception(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if self._active:
-            self.fail(describe_exception(error), status=1)
-        self._previous_hook(kind, error, trace)
-
-    def _on_failing_exit(self, status: int, message: str) -> None:
-        if self._active:
-            self.fail(f"exited with status {status}{': ' + message if message else '.'}", status)
+    def _report_failure(self) -> None:
+        if os.getpid() == self._pid and (failure := self._ending.failure()):
+            self._send("fault", kind="raised", text=failure[0], status=failure[1])
 
     def _send(self, kind: str, /, **fields: Any) -> None:
         with contextlib.suppress(OSError):  # `_listen` deals with a dead watchdog.
-            self._socket.sendall(encode(kind, **fields))
+            self._socket.sendall(encode(kind, **fields), socket.MSG_NOSIGNAL)
 
     def _listen(self) -> None:
-        status = BROKEN
         with contextlib.suppress(OSError):
-            for line in self._socket.makefile("rb"):
-                message = json.loads(line)
-                if message["type"] == "verdict":
-                    status = message["status"] if message["rank"] in (None, self._rank) else BROKEN
-                    break
-                if message["type"] == "release":
+            for message in map(json.loads, self._socket.makefile("rb")):
+                if message["type"] == "start":
+                    self._started = True
+                    self._inbox.put(message)
+                elif message["type"] == "verdict":
+                    self._status = message["status"] if message["rank"] in (None, self._rank) else BROKEN
+                    self._send("busy" if self._started and self._cleans_up(message) else "leaving", orderly=False)
+                elif message["orderly"]:
                     return self._released.set()
-                self._inbox.put(message)
-            else:
-                print(f"te-cgemm: Rank {self._rank} lost its watchdog process.", file=sys.stderr)
-        _flush()
-        os._exit(status)  # The main thread may be inside a collective that will never end.
+                else:
+                    _exit(self._status)  # The main thread may be inside a collective that will never end.
+        say(f"Rank {self._rank} lost its watchdog process.")
+        _exit(BROKEN)
+
+    def _cleans_up(self, verdict: Message) -> bool:
+        """Whether the script is on its way out already, or has a handler for SIGTERM, which this then calls."""
+        main, handler = threading.main_thread().ident or 0, signal.getsignal(signal.SIGTERM)
+        if self._ending.is_over or sys._current_exceptions().get(main) not in (None, (None, None, None)):
+            return True
+        running = {frame.f_code for frame, _ in traceback.walk_stack(sys._current_frames()[main])}
+        # When a rank is gone, the launcher sends SIGTERM. A second one would interrupt the handler with itself.
+        if callable(handler) and not verdict["gone"] and getattr(handler, "__code__", None) not in running:
+            signal.pthread_kill(main, signal.SIGTERM)
+        return callable(handler)
 
 
-def describe_exception(error: BaseException) -> str:
-    summary = str(error).strip().partition("\n")[0]
-    return f"raised {type(error).__name__}: {summary}\n{''.join(traceback.format_exception(error)).rstrip()[-100_000:]}"
+def exit_on_failure(rank: int, grace: float) -> None:
+    """For a job without watchdogs: a failed rank does not stay at JAX's barrier, so its launcher sees the failure."""
+    ending, pid = Ending(), os.getpid()
+
+    def leave() -> None:
+        if os.getpid() == pid and (failure := ending.failure()):
+            text, status = failure
+            if not runtime.shut_down_in_background(grace if status > 128 else _PEER_WAIT_S):  # As after a signal.
+                say(f"Rank {rank} {text}")
+                _exit(status)
+
+    runtime.before_shutdown(leave)
 
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
+
+
+def _exit(status: int) -> NoReturn:
+    _flush()
+    os._exit(status)

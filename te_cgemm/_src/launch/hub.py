@@ -2,35 +2,32 @@
 
 import asyncio
 import socket
-from dataclasses import dataclass
 from typing import Any
 
 from te_cgemm._src.cluster import gpus
 from te_cgemm._src.config.errors import BROKEN, USAGE, UsageError
 from te_cgemm._src.launch.rendezvous import is_loopback
-from te_cgemm._src.launch.wire import GREETING, LINE_LIMIT, SILENCE_LIMIT_S, Link, Message
+from te_cgemm._src.launch.wire import GREETING, LINE_LIMIT, VANISHED, Link, Message
 
-# After an exception, peers get this long to finish their output or to report the death that caused it.
-_GRACE_S = 1.0
+# After an exception, peers get this long to report the death that caused it.
+_BLAME_S = 1.0
 # Jobs without a token wait this long for a second claim to a rank, the only sign of two jobs on one port.
 _SETTLE_S = 1.0
-
-
-@dataclass(frozen=True)
-class Member:
-    link: Link
-    hello: Message
+_HELLO_LIMIT_S = 20.0
+_STOP_LIMIT_S = 100.0  # As long as JAX by itself bears with a rank that is stopped while others run.
 
 
 class Hub:
     def __init__(self, size: int, token: str, coordinator_port: int) -> None:
         self.size, self.token, self.coordinator_port = size, token, coordinator_port
-        self.members: dict[int, Member] = {}
+        self.links: dict[int, Link] = {}
+        self.hellos: dict[int, Message] = {}
         self.started_at: float | None = None
-        self.finished: set[int] = set()
+        self.left: dict[int, bool] = {}  # True for a rank that left by itself, and so will come to JAX's barrier.
+        self.departed: list[int] = []  # They exited without waiting, and with a status that only their launcher knows.
+        self.stopped: dict[int, float] = {}
         self.faults: list[Message] = []
         self.stacks: dict[int, str] = {}
-        self.decided = False
         self.verdict: Message | None = None
         self.loop = asyncio.get_running_loop()
 
@@ -39,18 +36,14 @@ class Hub:
 
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(reader, writer)
+        link.keep_alive()
         link.send(GREETING)
-        hello = await link.receive(SILENCE_LIMIT_S)
+        hello = await link.receive(_HELLO_LIMIT_S)
         if hello is None or hello["type"] != "hello" or not self._admit(link, hello):
-            writer.close()
-            return
-        rank, pinging = hello["rank"], asyncio.create_task(link.ping_forever())
-        while message := await link.receive(SILENCE_LIMIT_S):
-            self._hear(rank, message)
-        pinging.cancel()
-        self._hear(
-            rank, {"type": "fault", "kind": "died", "text": "was killed or stopped, or its host is unreachable."}
-        )
+            return writer.close()
+        while message := await link.receive():
+            self._hear(hello["rank"], message)
+        return self._fault(hello["rank"], "died", "was killed or stopped, or its host is unreachable.")
 
     def _admit(self, link: Link, hello: Message) -> bool:
         rank = hello["rank"]
@@ -60,16 +53,15 @@ class Hub:
         if self.verdict:
             link.send("verdict", **self.verdict)
             return False
-        if rank in self.members or hello.get("displaced") or hello["size"] != self.size:
+        if rank in self.links or hello.get("displaced") or hello["size"] != self.size:
             problem = f"Two processes claim to be rank {rank}"
             if hello["size"] != self.size:
                 problem = f"Rank {rank} expects {hello['size']} processes and rank 0 expects {self.size}"
-            message = f"{problem}. Check --process-id and --num-processes, and give each job a port of its own."
-            link.send("verdict", rank=None, message=message, status=BROKEN)
-            self._decide(None, message)
-            return False
-        self.members[rank] = Member(link, hello)
-        if len(self.members) == self.size:
+            remedy = "Check --process-id and --num-processes, and give each job a port of its own."
+            self._decide(None, f"{problem}. {remedy}")
+            return self._admit(link, hello)
+        self.links[rank], self.hellos[rank] = link, hello
+        if len(self.links) == self.size:
             self.loop.call_later(0 if self.token else _SETTLE_S, self._start)
         return True
 
@@ -78,7 +70,7 @@ class Hub:
         return not self.token and self.started_at is not None and hello["age"] > self.loop.time() - self.started_at
 
     def _start(self) -> None:
-        hellos = [self.members[rank].hello for rank in range(self.size)]
+        hellos = [self.hellos[rank] for rank in range(self.size)]
         for rank, hello in enumerate(hellos):
             ours, theirs = hellos[0]["agreed"], hello["agreed"]
             if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
@@ -86,68 +78,79 @@ class Hub:
                 return self._decide(None, f"The ranks differ: {difference}. Start them all alike.", USAGE)
         claims = [gpus.Claim(**hello["claim"]) for hello in hellos]
         try:
-            devices = gpus.assign(claims) if any(claim.visible for claim in claims) else [[]] * self.size
+            devices = gpus.assign(claims) if any(each.visible for each in claims) else [each.ids for each in claims]
         except UsageError as error:
             return self._decide(None, str(error), USAGE)
-        if self.decided:
+        if self.verdict:
             return None
         self.started_at = self.loop.time()
-        reached_at = [member.link.writer.get_extra_info("sockname")[0] for member in self.members.values()]
-        hub_host = min(reached_at, key=is_loopback)
-        peers = [self.members[rank].link.writer.get_extra_info("peername")[0] for rank in range(self.size)]
-        addresses = [hub_host if is_loopback(peer) else peer for peer in peers]
-        for rank, member in self.members.items():
-            member.link.send(
-                "start",
-                hub_host=hub_host,
-                addresses=addresses,
-                coordinator_port=self.coordinator_port,
-                device_ids=devices[rank],
-            )
+        host = min((link.ip("sockname") for link in self.links.values()), key=is_loopback)
+        peers = [self.links[rank].ip("peername") for rank in range(self.size)]
+        addresses = [host if is_loopback(peer) else peer for peer in peers]
+        for rank, link in self.links.items():
+            link.send("start", host=host, port=self.coordinator_port, addresses=addresses, device_ids=devices[rank])
         return None
 
     def _hear(self, rank: int, message: Message) -> None:
-        match message["type"]:
+        match message.pop("type"):
             case "stack":
                 self.stacks[rank] = message["text"]
-            case "leaving":
-                self.finished.add(rank)
-                if len(self.finished) == self.size and not self.faults:
-                    self.decided = True
-                    self._broadcast("release")
             case "fault":
-                self.faults.append(message | {"rank": rank})
-                if message["kind"] == "timeout":
-                    self._broadcast("show_stack")
-                else:
-                    self.finished.add(rank)
-                self.loop.call_later(0 if message["kind"] == "died" else _GRACE_S, self._judge)
-        if self.faults and len(self.finished) == self.size:
+                self._fault(rank, **message)
+            case "leaving":
+                self.left.setdefault(rank, message["orderly"])
+                self._release_if_all_left()
+            case "departing":
+                self.departed.append(rank)
+                self.links[rank].send("release", orderly=True)
+            case "stopped" if not message["seconds"]:
+                self.stopped.pop(rank, None)
+            case "stopped":
+                is_suspension = len(self.stopped.keys() | self.departed) == self.size
+                self.stopped[rank] = 0 if is_suspension else self.stopped.get(rank, 0) + message["seconds"]
+                if self.stopped[rank] > _STOP_LIMIT_S:
+                    self._fault(rank, "died", f"was stopped by a signal, and not continued in {_STOP_LIMIT_S:g} s.")
+
+    def _fault(self, rank: int, kind: str, text: str, status: int = BROKEN) -> None:
+        if rank in self.departed:
+            return
+        self.faults.append({"rank": rank, "kind": kind, "text": text, "status": status})
+        if kind == "timeout":
+            self._broadcast("show_stack")
+        elif kind == "died":
+            self.left[rank] = False
+        self.loop.call_later(0 if kind == "died" else _BLAME_S, self._judge)
+        self._release_if_all_left()
+
+    def _release_if_all_left(self) -> None:
+        if len(self.left) == self.size and self.faults:
             self._judge()
+        if len(self.left) == (len(self.links) if self.verdict else self.size):
+            self._broadcast("release", orderly=all(self.left.values()))
 
     def _judge(self) -> None:
         # A death makes its peers raise, and their reports can come first.
         fault = min(self.faults, key=lambda fault: fault["kind"] != "died")
-        if fault["kind"] != "timeout":
-            self._decide(fault["rank"], f"Rank {fault['rank']} {fault['text']}", fault.get("status", BROKEN))
-        elif missing := [str(rank) for rank in range(self.size) if rank not in self.members]:
-            who = f"rank {missing[0]}" if len(missing) == 1 else f"ranks {', '.join(missing)}"
-            self._decide(
-                None, f"{fault['text']}: {who} of {self.size} never joined. Start every rank, or raise --timeout."
-            )
+        text = f"Rank {fault['rank']} {fault['text']}"
+        if fault["kind"] != "timeout" and self.departed:
+            self._decide(self.departed[0], f"Rank {self.departed[0]} exited early. Later: {text}", gone=True)
+        elif fault["kind"] != "timeout":
+            self._decide(fault["rank"], text, fault["status"], gone=fault["text"] == VANISHED)
+        elif missing := [str(rank) for rank in range(self.size) if rank not in self.links]:
+            who = f"rank{'s' * (len(missing) > 1)} {', '.join(missing)} of {self.size}"
+            self._decide(None, f"{fault['text']}: {who} never joined. Start every rank, or raise --timeout.")
         else:
-            self._decide(None, f"{fault['text']}. Raise --timeout if it is only slow.\n{self._all_stacks()}")
+            stacks = [f"Stack of rank {rank}:\n{self.stacks.get(rank) or '  no answer'}" for rank in range(self.size)]
+            self._decide(None, "\n".join([f"{fault['text']}. Raise --timeout if it is only slow.", *stacks]))
 
-    def _all_stacks(self) -> str:
-        return "\n".join(
-            f"Stack of rank {rank}:\n{self.stacks.get(rank) or '  no answer'}" for rank in range(self.size)
-        )
-
-    def _decide(self, rank: int | None, message: str, status: int = BROKEN) -> None:
-        if not self.decided:
-            self.decided, self.verdict = True, {"rank": rank, "message": message, "status": status}
+    def _decide(self, rank: int | None, message: str, status: int = BROKEN, gone: bool = False) -> None:
+        """`gone` says that the rank's process has exited, so that its launcher knows more."""
+        if not self.verdict:
+            self.verdict = {"rank": rank, "message": message, "status": status, "gone": gone}
             self._broadcast("verdict", **self.verdict)
+            if self.started_at is not None:
+                self.server.close()  # A restarted job needs the port.
 
     def _broadcast(self, kind: str, **fields: Any) -> None:
-        for member in self.members.values():
-            member.link.send(kind, **fields)
+        for link in self.links.values():
+            link.send(kind, **fields)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import selectors
 import threading
 from typing import IO
 
@@ -11,39 +12,60 @@ _GLOO_START = b"[Gloo] Rank "
 _GLOO_PIECES = re.compile(
     rb"(?:\[Gloo\] Rank | is connected to | peer ranks\. |Expected number of connected peer ranks is : |\d)*\n"
 )
-_BLOCK = 1 << 16
+_BLOCK = 1 << 20  # All that a pipe can hold.
 _LONGEST_LINE = 1 << 22  # A command's JSON report is one line, and must not be cut.
+_ENDS = (b"\n", b"\r")  # A carriage return too, so that progress bars move.
 _writing = threading.Lock()
 
 
-def forward(source: IO[bytes], label: bytes, target_fd: int | None, log: IO[bytes] | None) -> None:
-    """Copy until `source` ends. A carriage return ends a line too, so that progress bars move."""
-    pending, banners_open = b"", 0
-    with source:
-        while True:
-            block = os.read(source.fileno(), _BLOCK)
-            if log:
-                log.write(block)
-            lines = (pending + block).splitlines(keepends=True)
-            is_open = (
-                bool(block and lines) and not lines[-1].endswith((b"\n", b"\r")) and len(lines[-1]) < _LONGEST_LINE
-            )
-            pending = lines.pop() if is_open else b""
-            shown = []
-            for line in lines:
-                if (begun := banners_open + line.count(_GLOO_START)) and _GLOO_PIECES.fullmatch(line):
-                    banners_open = begun - 1
-                else:
-                    shown.append(line)
-            if target_fd is not None and shown:
-                _write(
-                    target_fd, b"".join(label + line + b"\n" * (not line.endswith((b"\n", b"\r"))) for line in shown)
-                )
-            if not block:
-                return
+def say(message: str) -> None:
+    _write(2, f"te-cgemm: {message}\n".encode(errors="backslashreplace"))
+
+
+def forward(source: IO[bytes], label: bytes, target: int | None, log: IO[bytes] | None, over: threading.Event) -> None:
+    """Copy until `source` ends, or has been emptied once the job is `over`. A daemon may hold it open for ever."""
+    pending, banners_open, is_last = b"", 0, False
+    while not is_last:
+        is_last, ready = over.is_set(), _wait(source.fileno(), selectors.EVENT_READ, 0.2)
+        block = os.read(source.fileno(), _BLOCK) if ready else b""
+        is_last |= ready and not block
+        log = add_to_log(log, block)
+        lines = (pending + block).splitlines(keepends=True)
+        is_prompt = not ready and os.isatty(0) and _GLOO_START not in pending  # Such as a debugger's.
+        is_open = lines and not lines[-1].endswith(_ENDS) and len(lines[-1]) < _LONGEST_LINE
+        pending, shown = lines.pop() if is_open and not (is_last or is_prompt) else b"", []
+        for line in lines:
+            if (begun := banners_open + line.count(_GLOO_START)) and _GLOO_PIECES.fullmatch(line):
+                banners_open = begun - 1
+            else:
+                shown.append(label + line + b"\n" * (not line.endswith(_ENDS)))
+        if target is not None and shown:
+            with _writing:
+                _write(target, b"".join(shown))
+    source.close()
+
+
+def add_to_log(log: IO[bytes] | None, text: bytes) -> IO[bytes] | None:
+    """Returns the log while it still takes text."""
+    try:
+        while log and text:
+            text = text[log.write(text) :]
+    except OSError as error:
+        say(f"WARNING: {log and log.name} ends here: {error.strerror}. The job goes on.")
+        return None
+    return log
 
 
 def _write(fd: int, text: bytes) -> None:
-    with _writing, contextlib.suppress(OSError):  # A closed pipe, as after `| head`, must not block the ranks.
+    with contextlib.suppress(OSError):  # A closed pipe, as after `| head`, or a full disk must not end the job.
         while text:
-            text = text[os.write(fd, text) :]
+            try:
+                text = text[os.write(fd, text) :]
+            except BlockingIOError:
+                _wait(fd, selectors.EVENT_WRITE, None)
+
+
+def _wait(fd: int, event: int, seconds: float | None) -> bool:
+    with selectors.PollSelector() as selector:
+        selector.register(fd, event)
+        return bool(selector.select(seconds))

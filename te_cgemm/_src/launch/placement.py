@@ -1,8 +1,9 @@
 """Which rank of which job this process is, from explicit arguments or from its launcher's variables."""
 
+import contextlib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import psutil
@@ -12,7 +13,8 @@ from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import UsageError
 
 Environment = Mapping[str, str]
-BY_HAND, OWN_LAUNCHER = "by hand", "te-cgemm run"
+BY_HAND, OWN_LAUNCHER, VARIABLES = "by hand", "te-cgemm run", "the environment"
+_SIZES = ("JAX_NUM_PROCESSES", "WORLD_SIZE", "PMI_SIZE", "FLUX_JOB_SIZE")
 _SLURM_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch script and salloc's shell are steps of one task each.
 
 
@@ -57,7 +59,10 @@ def discover(
         address = Address.parse(Variable.COORDINATOR_ADDRESS, env[Variable.COORDINATOR_ADDRESS])
     if num_processes is not None and num_processes < 1:
         raise UsageError(f"--num-processes is {num_processes}: give 1 or more.")
-    placement = _from_launcher(env)
+    placement = _from_launcher(env, num_processes)
+    spans_hosts = process_id is not None or (placement and not placement.one_host)
+    if address is None and spans_hosts and env.get(Variable.JAX_COORDINATOR):
+        address = Address.parse(Variable.JAX_COORDINATOR, env[Variable.JAX_COORDINATOR])
     if process_id is not None:
         placement = _by_hand(address, num_processes, process_id, placement)
     if placement is None:
@@ -73,13 +78,12 @@ def discover(
     return replace(placement, job=placement.job or env.get(Variable.JOB_ID, ""))
 
 
-def parse_device_ids(text: str | None) -> list[int] | None:
-    if text is None:
-        return None
-    parts = text.split(",")
-    if not all(part.strip().isdecimal() for part in parts) or len(set(map(int, parts))) < len(parts):
-        raise UsageError(f"--local-device-ids is {text!r}: give distinct numbers, such as 0,1.")
-    return list(map(int, parts))
+def sign_of_peers() -> str | None:
+    """A variable that says that this process is one of several, even where no launcher claims it."""
+    env = environment.whole()
+    signs = [name for name in (Variable.JAX_COORDINATOR, "JOB_COMPLETION_INDEX") if env.get(name)]
+    signs += [name for name in _SIZES if env.get(name, "1") != "1"]
+    return signs[0] if signs and Variable.JOINED_PID not in env and env.get(_SIZES[0]) != "1" else None
 
 
 def _by_hand(address: Address | None, size: int | None, rank: int, launched: Placement | None) -> Placement:
@@ -92,12 +96,20 @@ def _by_hand(address: Address | None, size: int | None, rank: int, launched: Pla
     return Placement(BY_HAND, rank, size)
 
 
-def _from_launcher(env: Environment) -> Placement | None:
-    if env.get(Variable.JOINED_PID, str(os.getpid())) != str(os.getpid()):
-        return None  # A rank's child inherits the launcher's variables, but is no rank.
-    # Innermost first: any of the others may run inside a Slurm step.
-    readers: tuple[Callable[[Environment], Placement | None], ...] = (_own, _torchrun, _open_mpi, _mpich, _slurm)
-    placement = next(filter(None, (read(env) for read in readers)), None)
+def _from_launcher(env: Environment, size: int | None) -> Placement | None:
+    found = {
+        Variable.RANK: _own(env),
+        "OMPI_COMM_WORLD_RANK": _open_mpi(env),
+        "PMI_RANK": _mpich(env),
+        "TORCHELASTIC_RUN_ID" if "TORCHELASTIC_RUN_ID" in env else "RANK": _torchrun(env),
+        "SLURM_PROCID": _slurm(env),
+        (index := "JAX_PROCESS_ID" if "JAX_PROCESS_ID" in env else "JOB_COMPLETION_INDEX"): _pod(env, index, size),
+    }
+    # A rank's child inherits the launcher's variables, but is no rank.
+    is_child = env.get(Variable.JOINED_PID, str(os.getpid())) != str(os.getpid())
+    names = [Variable.JOINED_PID] * is_child + [name for name in found if found[name]]
+    # Launchers nest. The innermost is the one whose variable the fewest of this process's ancestors have.
+    placement = found.get(min(names, key=lambda name: len(_holders(name, env[name])), default=""))
     if placement and not 0 <= placement.rank < placement.size:
         raise UsageError(
             f"The variables of {placement.launcher} say rank {placement.rank} of {placement.size}. Unset them."
@@ -113,14 +125,21 @@ def _own(env: Environment) -> Placement | None:
 
 
 def _torchrun(env: Environment) -> Placement | None:
+    """Or its variables, set by a shell or an operator, which need not stay for as long as the job runs."""
     if not all(name in env for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         return None
-    size, port = _number(env, "WORLD_SIZE"), _number(env, "MASTER_PORT")
+    size, port, run = _number(env, "WORLD_SIZE"), _number(env, "MASTER_PORT"), env.get("TORCHELASTIC_RUN_ID")
     one_host = env.get("LOCAL_WORLD_SIZE") == str(size)
-    job = f"{env.get('TORCHELASTIC_RUN_ID')}/{port}/{env.get('TORCHELASTIC_RESTART_COUNT')}"
     # torchrun itself listens on MASTER_PORT.
-    address = None if one_host else Address(env["MASTER_ADDR"], port + 1 if port < 65535 else port - 1)
-    return Placement("torchrun", _number(env, "RANK"), size, job, one_host, address)
+    address = None if one_host else Address(env["MASTER_ADDR"].strip("[]"), port + 1 if port < 65535 else port - 1)
+    return Placement("torchrun" if run else VARIABLES, _number(env, "RANK"), size, f"{run}/{port}", one_host, address)
+
+
+def _pod(env: Environment, index: str, size: int | None) -> Placement | None:
+    if index not in env or not env.keys() & {Variable.JAX_COORDINATOR, Variable.COORDINATOR_ADDRESS}:
+        return None
+    size = _number(env, "JAX_NUM_PROCESSES") if "JAX_NUM_PROCESSES" in env else size
+    return Placement(VARIABLES, _number(env, index), size) if size and size > 1 else None
 
 
 def _open_mpi(env: Environment) -> Placement | None:
@@ -130,8 +149,8 @@ def _open_mpi(env: Environment) -> Placement | None:
     one_host = env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(size)
     mpirun = env.get("OMPI_MCA_orte_hnp_uri", "")  # Version 4 only. Rank 0 is on mpirun's host unless told otherwise.
     job = env.get("PMIX_NAMESPACE", "") + mpirun
-    host = None if one_host else re.search(r"tcp://([\d.]+)", mpirun)
-    address = host and Address(host[1], _port_for(job))
+    host = None if one_host else re.search(r"tcp://([\d.]+)|tcp6://\[([\da-fA-F:]+)", mpirun)
+    address = host and Address(host[1] or host[2], _port_for(job))
     return Placement("Open MPI", rank, size, job, one_host, address, address_is_a_guess=True)
 
 
@@ -140,7 +159,9 @@ def _mpich(env: Environment) -> Placement | None:
         return None
     size = _number(env, "PMI_SIZE")
     one_host = env.get("MPI_LOCALNRANKS") == str(size)
-    return Placement("MPICH", _number(env, "PMI_RANK"), size, _starter("PMI_RANK") if one_host else "", one_host)
+    starter = psutil.Process().parents()[max(1, len(_holders("PMI_RANK", env["PMI_RANK"]))) - 1 :][:1]
+    job = "".join(f"{each.pid}/{each.name()}" for each in starter if one_host)
+    return Placement("MPICH", _number(env, "PMI_RANK"), size, job, one_host)
 
 
 def _slurm(env: Environment) -> Placement | None:
@@ -164,16 +185,15 @@ def _port_for(job: str) -> int:
     return 20000 + int.from_bytes(job.encode()) % 9973
 
 
-def _starter(rank_variable: str) -> str:
-    """The launcher's process on this host: the nearest ancestor that is not a rank's wrapper script."""
-    for ancestor in psutil.Process().parents():
-        try:
-            if rank_variable in ancestor.environ():
-                continue
-        except psutil.AccessDenied:
-            pass
-        return f"{ancestor.pid}/{ancestor.name()}"
-    return ""
+def _holders(name: str, value: str) -> list[psutil.Process]:
+    """This process and its nearest ancestors, for as long as each was started with this variable."""
+    holders = []
+    with contextlib.suppress(psutil.Error):
+        for process in (psutil.Process(), *psutil.Process().parents()):
+            if process.environ().get(name) != value:
+                break
+            holders.append(process)
+    return holders
 
 
 def _number(env: Environment, name: str) -> int:

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Self
@@ -16,10 +18,24 @@ from te_cgemm._src.config import environment
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.launch import output
-from te_cgemm._src.launch.guard import helper_command
 from te_cgemm._src.launch.placement import Address
+from te_cgemm._src.launch.rendezvous import family, loopback
 
-_TERMINATE_LIMIT_S = 1.5
+GRACE_S = 30.0  # The same as torchrun's and Slurm's.
+NOTICES = (signal.SIGUSR1, signal.SIGUSR2)  # Schedulers warn with these, and the job goes on.
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, *NOTICES)
+# It outlives the launcher, however that ends, to kill the process groups on the last line and remove the folder.
+_REAPER = """trap '' INT TERM HUP QUIT USR1 USR2; while read -r line; do groups=$line; done
+kill -s KILL -- $groups 2>/dev/null; rm -rf -- "$0" """
+
+
+def helper_command(module: str, *arguments: object) -> list[str]:
+    """Run a module of this very copy of te_cgemm, whatever the working directory holds."""
+    root = str(Path(__file__).parents[3])
+    path = [entry for entry in map(os.path.abspath, sys.path) if entry != os.path.abspath(sys.path[0]) or entry == root]
+    path += [root] * (root not in path)
+    start = f"import runpy, sys; sys.path[:] = {path!r}; runpy.run_module({module!r}, run_name='__main__')"
+    return [sys.executable, "-P", "-c", start, *map(str, arguments)]
 
 
 @dataclass(frozen=True)
@@ -34,6 +50,7 @@ class Launch:
     log_dir: Path | None = None
     stdout_fd: int | None = 1
     stderr_fd: int | None = 2
+    grace: float = 1.5  # The seconds between a signal that ends the job and SIGKILL.
 
 
 class Ranks:
@@ -43,12 +60,16 @@ class Ranks:
         """The i-th of `inherited_fds`, if any, stays open in the i-th rank as TE_CGEMM_RANK_FD."""
         self.launch, self._inherited_fds = launch, inherited_fds
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._cleared: set[int] = set()
+        self.logs: dict[int, IO[bytes] | None] = {}
+        self._running: set[int] = set()
         self._pumps: list[threading.Thread] = []
+        self._over = threading.Event()
 
     def __enter__(self) -> Self:
         self.folder = Path(tempfile.mkdtemp(prefix="te_cgemm-"))
-        command = helper_command("te_cgemm._src.launch.reaper", self.folder)
+        command = ["/bin/sh", "-c", _REAPER, str(self.folder)]
+        with socket.create_server((host := loopback(), 0), family=family(host)) as probe:
+            self._master = self.launch.address or Address(host, probe.getsockname()[1])
         self._reaper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
         try:
             for local_rank in range(self.launch.count):
@@ -59,38 +80,42 @@ class Ranks:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
+        self.send(signal.SIGKILL)
+        self.wait(lambda: 10)
+        self._over.set()
         self._reaper.communicate()
+        for pump in self._pumps:
+            pump.join()
 
     def statuses(self) -> dict[int, int]:
         """The return codes of the ranks that have ended. What they started is killed with them."""
         ended = {rank: code for rank, process in self.processes.items() if (code := process.poll()) is not None}
-        for rank in ended.keys() - self._cleared:
-            self._signal(rank, signal.SIGKILL)
-            self._cleared.add(rank)
-            self._tell_reaper(f"-{self.processes[rank].pid}")
+        if fresh := ended.keys() & self._running:
+            self.send(signal.SIGKILL, fresh)
+            self._set_running(self._running - fresh)
         return ended
 
-    def stop(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            for rank in self.processes.keys() - self._cleared:
-                self._signal(rank, number)
-            limit = time.monotonic() + _TERMINATE_LIMIT_S
-            while len(self.statuses()) < len(self.processes) and time.monotonic() < limit:
-                time.sleep(0.01)
-        limit = time.monotonic() + _TERMINATE_LIMIT_S  # A daemon that a rank left may hold its pipe for ever.
-        for pump in self._pumps:
-            pump.join(max(0, limit - time.monotonic()))
+    def send(self, number: int, ranks: set[int] | None = None) -> None:
+        """A notice goes to the ranks alone, because it would kill their children."""
+        for rank in ranks or self._running:
+            with contextlib.suppress(OSError):
+                (os.kill if number in NOTICES else os.killpg)(self.processes[rank].pid, number)
+
+    def wait(self, seconds: Callable[[], float]) -> None:
+        """For all ranks to end, or for a time that may change meanwhile."""
+        began = time.monotonic()
+        while len(self.statuses()) < len(self.processes) and time.monotonic() - began < seconds():
+            time.sleep(0.01)
 
     def _start(self, local_rank: int) -> None:
         launch = self.launch
         rank, fds = launch.node_rank * launch.count + local_rank, self._inherited_fds[local_rank : local_rank + 1]
-        log = self._open_log(rank)
+        log = self.logs[rank] = self._open_log(rank)
         try:
             process = self.processes[rank] = subprocess.Popen(
                 launch.command,
                 env=self._environment(rank, local_rank) | ({Variable.RANK_FD: str(fds[0])} if fds else {}),
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.DEVNULL if launch.stdout_fd is None else None,  # A debugger needs it.
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=fds,
@@ -98,20 +123,21 @@ class Ranks:
             )
         except OSError as error:
             raise UsageError(f"Cannot start {launch.command[0]}: {error.strerror}.") from None
-        self._tell_reaper(f"+{process.pid}")
+        self._set_running(self._running | {rank})
         for pipe, target in ((process.stdout, launch.stdout_fd), (process.stderr, launch.stderr_fd)):
-            pump = threading.Thread(target=output.forward, args=(pipe, b"[rank %d] " % rank, target, log), daemon=True)
-            pump.start()
-            self._pumps.append(pump)
+            arguments = pipe, b"[rank %d] " % rank, target, log, self._over
+            self._pumps.append(threading.Thread(target=output.forward, args=arguments, daemon=True))
+            self._pumps[-1].start()
 
     def _environment(self, rank: int, local_rank: int) -> dict[str, str]:
         launch, size = self.launch, self.launch.nodes * self.launch.count
         env = {"PYTHONUNBUFFERED": "1", **environment.whole(), **launch.env}
         for inherited in (Variable.JOINED_PID, Variable.DEADLINE, Variable.COORDINATOR_ADDRESS):
             env.pop(inherited, None)
-        numbers = {Variable.RANK: rank, Variable.SIZE: size, "RANK": rank, "WORLD_SIZE": size}
-        numbers |= {"LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": launch.count}
-        env |= {name: str(number) for name, number in numbers.items()} | {Variable.JOB_DIR: str(self.folder)}
+        own = {Variable.RANK: rank, Variable.SIZE: size, Variable.JOB_DIR: self.folder, Variable.GRACE: launch.grace}
+        like_torchrun = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": launch.count}
+        master = {"MASTER_ADDR": self._master.host, "MASTER_PORT": self._master.port}
+        env |= {name: str(value) for each in (own, like_torchrun, master) for name, value in each.items()}
         if launch.address:
             env[Variable.COORDINATOR_ADDRESS] = str(launch.address)
         if launch.timeout:
@@ -127,11 +153,8 @@ class Ranks:
         except OSError as error:
             raise UsageError(f"--log-dir {folder}: {error.strerror}. Give a folder that you can write to.") from None
 
-    def _signal(self, rank: int, number: int) -> None:
-        with contextlib.suppress(OSError):
-            os.killpg(self.processes[rank].pid, number)
-
-    def _tell_reaper(self, line: str) -> None:
+    def _set_running(self, ranks: set[int]) -> None:
+        self._running = ranks
         with contextlib.suppress(OSError):
             if self._reaper.stdin:
-                self._reaper.stdin.write(line.encode() + b"\n")
+                self._reaper.stdin.write(b" ".join(b"-%d" % self.processes[rank].pid for rank in ranks) + b"\n")

@@ -12,17 +12,19 @@ import secrets
 import socket
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
+from te_cgemm._src.config import environment
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import JobError, UsageError
+from te_cgemm._src.launch.output import say
 from te_cgemm._src.launch.placement import Address, Placement
 from te_cgemm._src.launch.wire import GREETING, encode
 
-LOOPBACK = "127.0.0.1"
+_ON_KUBERNETES = {"KUBERNETES_SERVICE_HOST", "JOB_COMPLETION_INDEX", Variable.JAX_COORDINATOR}
 
 
 @dataclass(frozen=True)
@@ -59,12 +61,11 @@ def arrange(placement: Placement) -> tuple[Meeting, socket.socket | None]:
             "host, or set TE_CGEMM_COORDINATOR_ADDRESS on all ranks, or install mpi4py."
         )
     address = placement.address
-    ip = resolve(address)
-    meeting = Meeting(ip, address.port, placement.job)
+    ip, meeting = resolve(address), Meeting(address.host, address.port, placement.job)
     if placement.rank > 0:
         return meeting, None
     # Many distributions resolve a host's own name to loopback, where other hosts cannot reach it.
-    everywhere = placement.one_host is False and is_loopback(ip)
+    everywhere = not ip or (placement.one_host is False and is_loopback(ip))
     try:
         return meeting, _listen("" if everywhere else ip, address.port)
     except OSError as error:
@@ -77,11 +78,21 @@ def arrange(placement: Placement) -> tuple[Meeting, socket.socket | None]:
 
 
 def resolve(address: Address) -> str:
+    """Empty for a name that may yet appear, as a pod's does some time after it starts."""
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and _ON_KUBERNETES & environment.whole().keys():
+            say(f"The coordinator's host {address.host!r} is not known yet. The ranks wait for it to appear.")
+            return ""
         raise UsageError(f"The coordinator's host {address.host!r} is unknown ({error}). Give rank 0's host.") from None
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def loopback() -> str:
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", 0)):
+        return "127.0.0.1"
+    return "::1"
 
 
 def is_loopback(ip: str) -> bool:
@@ -90,7 +101,7 @@ def is_loopback(ip: str) -> bool:
 
 def reserve_port(host: str) -> socket.socket:
     """Hold a free port for JAX's coordinator, which would share one with another job's without complaint."""
-    holder = socket.socket(_family(host))
+    holder = socket.socket(family(host))
     holder.bind((host, 0))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     return holder
@@ -101,9 +112,9 @@ def _through_a_file(placement: Placement) -> tuple[Meeting, socket.socket | None
     path = Path(Variable.JOB_DIR.read() or tempfile.gettempdir(), f"te_cgemm-{os.getuid()}-{digest}")
     if placement.rank > 0:
         return Meeting(file=str(path)), None
-    listener = _listen(LOOPBACK, 0)
+    listener = _listen(loopback(), 0)
     with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=path.name, delete=False, encoding="utf-8") as draft:
-        json.dump({"host": LOOPBACK, "port": listener.getsockname()[1], "token": secrets.token_hex(16)}, draft)
+        json.dump({"host": loopback(), "port": listener.getsockname()[1], "token": secrets.token_hex(16)}, draft)
     os.replace(draft.name, path)
     return Meeting(file=str(path)), listener
 
@@ -113,14 +124,14 @@ def _through_mpi(placement: Placement) -> tuple[Meeting, socket.socket | None]:
     if world.size != placement.size:
         raise UsageError(f"mpi4py is built for another MPI than {placement.launcher}. Pass --coordinator-address.")
     listener = _listen("", 0) if placement.rank == 0 else None
-    host, port, token = world.bcast(
-        listener and (socket.gethostname(), listener.getsockname()[1], secrets.token_hex(16))
-    )
-    return Meeting(LOOPBACK if listener else resolve(Address(host, port)), port, token), listener
+    meeting = listener and Meeting(socket.gethostname(), listener.getsockname()[1], secrets.token_hex(16))
+    meeting = world.bcast(meeting)
+    return replace(meeting, host=loopback() if listener else resolve(Address(meeting.host, meeting.port))), listener
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    return socket.create_server((host, port), family=_family(host), backlog=4096)
+    both = not host and socket.has_dualstack_ipv6()
+    return socket.create_server((host, port), family=family("::" if both else host), backlog=4096, dualstack_ipv6=both)
 
 
 def _warn_the_port_holder(meeting: Meeting, placement: Placement) -> None:
@@ -131,5 +142,5 @@ def _warn_the_port_holder(meeting: Meeting, placement: Placement) -> None:
             holder.sendall(encode("hello", token=meeting.token, age=age, rank=0, size=placement.size, displaced=True))
 
 
-def _family(host: str) -> socket.AddressFamily:
+def family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET

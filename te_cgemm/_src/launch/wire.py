@@ -2,15 +2,18 @@
 
 import asyncio
 import json
+import signal
+import socket
 from dataclasses import dataclass
 from typing import Any
 
 Message = dict[str, Any]
-GREETING = "te_cgemm hub 1"
-PING_INTERVAL_S = 1.0
-SILENCE_LIMIT_S = 20.0  # Also how long a rank may stay stopped.
+GREETING = "te_cgemm hub 2"
 VANISHED = "was killed, or crashed, without a word."
 LINE_LIMIT = 1 << 22
+STACK_SIGNAL = signal.SIGXCPU if not hasattr(signal, "SIGRTMAX") else signal.SIGRTMAX - 2  # No scheduler sends it.
+# A host may be silent for 20 s. Its kernel answers these probes, so a process may be suspended for any time.
+_KEEPALIVE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 9, "TCP_USER_TIMEOUT": 20_000}
 
 
 def encode(kind: str, /, **fields: Any) -> bytes:
@@ -34,7 +37,12 @@ class Link:
             return None
         return message if isinstance(message, dict) and "type" in message else None
 
-    async def ping_forever(self) -> None:
-        while not self.writer.is_closing():
-            self.send("ping")
-            await asyncio.sleep(PING_INTERVAL_S)
+    def keep_alive(self) -> None:
+        connection = self.writer.get_extra_info("socket")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name in _KEEPALIVE.keys() & vars(socket):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE[name])
+
+    def ip(self, end: str) -> str:
+        """Of "sockname" or "peername". A socket for both families gives IPv4 addresses a prefix."""
+        return str(self.writer.get_extra_info(end)[0]).removeprefix("::ffff:")

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import inspect
+import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -67,6 +68,7 @@ def _root(
 
 
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it, and so would its ranks.
     try:
         app(prog_name="te-cgemm")
     except (UsageError, JobError) as error:

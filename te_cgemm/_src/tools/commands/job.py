@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import psutil
 from rich.console import Console
@@ -13,12 +13,15 @@ from rich.console import Console
 from te_cgemm._src.cluster import gpus
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import BROKEN, PASSED, USAGE, WRONG, JobError, UsageError
-from te_cgemm._src.launch.guard import Guard, describe_exception, helper_command
-from te_cgemm._src.launch.placement import OWN_LAUNCHER, Placement, discover, parse_device_ids
-from te_cgemm._src.launch.ranks import Launch, Ranks
+from te_cgemm._src.launch.ending import describe
+from te_cgemm._src.launch.placement import OWN_LAUNCHER, Placement, discover
+from te_cgemm._src.launch.ranks import Launch, Ranks, helper_command
 from te_cgemm._src.launch.supervisor import Supervisor
 from te_cgemm._src.tools.commands import terminal
 from te_cgemm._src.tools.flags import flag
+
+if TYPE_CHECKING:
+    from te_cgemm._src.launch.guard import Guard
 
 Report = dict[str, Any]
 Platform = Literal["cpu", "gpu"]
@@ -114,7 +117,6 @@ def _start_ranks(flags: JobFlags, work: Work) -> int:
     env[Variable.LOG_LEVEL] = Variable.LOG_LEVEL.read() or "2"
     with Ranks(Launch(helper_command("te_cgemm", *sys.argv[1:]), count, env, stdout_fd=2)) as ranks:
         outcome, path = Supervisor(ranks).wait(), ranks.folder / "report"
-        ranks.stop()
         report = json.loads(path.read_text(encoding="utf-8")) if outcome.status == PASSED else None
     if report is None:
         interrupted = outcome.status > 128 and outcome.rank is None
@@ -138,7 +140,7 @@ def _require_memory(device_bytes: int, count: int, each: int, platform: str, gpu
 
 def _be_a_rank(placement: Placement, flags: JobFlags, work: Work) -> int:
     platform, visible, warnings = _choose_platform(flags, refuse_one_gpu=False)
-    ids = parse_device_ids(flags.local_device_ids)
+    ids = gpus.parse_device_ids(flags.local_device_ids)
     each = flags.num_devices_per_process or int(Variable.DEVICES_PER_PROCESS.read() or 0) or len(ids or ())
     if each or len(visible) <= 1:  # Otherwise the hub decides how many GPUs each rank takes.
         own = each or 1
@@ -146,13 +148,15 @@ def _be_a_rank(placement: Placement, flags: JobFlags, work: Work) -> int:
     terminal.reserve_stdout()
     for name, value in replace(flags, platform=platform).environment().items():
         Variable(name).write(value)
+    from te_cgemm._src.cluster import devices
     from te_cgemm._src.launch import join
 
     guard = None
     if placement.size > 1:
+        join.end_on_sigterm()
         guard = join.join(placement, ids, each or None, work.timeout, work.agreed, terminal.json_fd())
     else:
-        join.take_devices_alone(ids, each or None)
+        devices.take_alone(ids, each or None)
     report = _run_guarded(work, guard, placement)
     report["warnings"] = warnings + report.get("warnings", [])
     for_parent = Variable.REPORT_FILE.read() if placement.launcher == OWN_LAUNCHER else None
@@ -165,7 +169,7 @@ def _be_a_rank(placement: Placement, flags: JobFlags, work: Work) -> int:
     return PASSED if report["ok"] or for_parent else WRONG
 
 
-def _run_guarded(work: Work, guard: Guard | None, placement: Placement) -> Report:
+def _run_guarded(work: Work, guard: "Guard | None", placement: Placement) -> Report:
     def begin(step: str) -> None:
         if placement.rank == 0:
             terminal.say(step)
@@ -180,5 +184,5 @@ def _run_guarded(work: Work, guard: Guard | None, placement: Placement) -> Repor
         raise UsageError(str(error)) from None
     except Exception as error:
         if guard:
-            guard.fail(describe_exception(error))
-        raise JobError(f"Rank 0 {describe_exception(error)}") from None
+            guard.fail(describe(error))
+        raise JobError(f"Rank 0 {describe(error)}") from None

@@ -12,9 +12,9 @@ from te_cgemm._src.cluster import gpus
 from te_cgemm._src.config import environment
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import UsageError
-from te_cgemm._src.launch import rendezvous
-from te_cgemm._src.launch.placement import Address, discover
-from te_cgemm._src.launch.ranks import Launch, Ranks
+from te_cgemm._src.launch import output, rendezvous
+from te_cgemm._src.launch.placement import Address, discover, sign_of_peers
+from te_cgemm._src.launch.ranks import GRACE_S, Launch, Ranks
 from te_cgemm._src.launch.supervisor import Supervisor
 from te_cgemm._src.tools.commands import terminal
 from te_cgemm._src.tools.commands.job import RankFlags
@@ -30,6 +30,13 @@ def _like_torchrun(text: str, *names: str, **settings: Any) -> Any:
 
 
 _COUNT = _like_torchrun("Ranks here. Default: one for each GPU.", "-n", "--num-processes", "--nproc-per-node")
+_GRACE = _like_torchrun(
+    "Seconds that a rank has to save, once the job must end.",
+    "--grace-period",
+    panel="Job",
+    min=0,
+    envvar=Variable.GRACE,
+)
 
 
 def run(
@@ -43,6 +50,7 @@ def run(
     master_port: Annotated[int | None, _like_torchrun("Default: 29500.", "--master-port")] = None,
     log_dir: Annotated[Path | None, _like_torchrun("Add each rank's output to rank-N.log.", "--log-dir")] = None,
     timeout: Annotated[float | None, flag("Seconds that the whole job may take.", panel="Job", min=0.001)] = None,
+    grace_period: Annotated[float, _GRACE] = GRACE_S,
 ) -> int:
     """Start a script on several ranks. It calls te_cgemm.initialize() to join them.
 
@@ -53,30 +61,33 @@ def run(
     if not module and not os.path.exists(command[0]):
         raise UsageError(f"There is no script {command[0]}. Give its path, or -m and a module's name.")
     python = [sys.executable, *["-m"] * module, *command]
-    address, env, outer = _address(flags.coordinator_address, master_addr, master_port), flags.environment(), discover()
+    address, env = _address(flags.coordinator_address, master_addr, master_port), flags.environment()
+    outer = discover() or discover(num_processes=nnodes)  # A pod may know its index, and not how many there are.
     if outer and outer.size > 1 and nnodes == 1:
         if count not in (None, str(outer.size)):
             raise UsageError(
                 f"-n is {count}, but {outer.launcher} started {outer.size} ranks. Drop -n, or pass --nnodes."
             )
-        joined = {Variable.COORDINATOR_ADDRESS: str(address)} if address else {}
-        os.execve(sys.executable, python, environment.whole() | env | joined)
+        env |= {Variable.COORDINATOR_ADDRESS: str(address)} if address else {}
+        os.execve(sys.executable, python, environment.whole() | env | {Variable.GRACE: str(grace_period)})
     if outer and outer.size == nnodes > 1:  # One launcher task for each host, as under `srun --ntasks-per-node 1`.
         node_rank = outer.rank if node_rank is None else node_rank
         address = address or outer.address
         env[Variable.JOB_ID] = outer.job
+    if nnodes == 1 and not outer and (sign := sign_of_peers()):
+        terminal.say(f"WARNING: {sign} is set, but these ranks form a job of their own. To join others, pass --nnodes.")
     if nnodes > 1 and (address is None or node_rank is None):
         raise UsageError(f"--nnodes {nnodes} needs --node-rank, and --master-addr with the host of node 0.")
     if (node_rank or 0) >= nnodes:
         raise UsageError(f"--node-rank is {node_rank}: with --nnodes {nnodes}, give one from 0 to {nnodes - 1}.")
     ranks_here = _count(count, flags.platform, flags.share_gpus, flags.num_devices_per_process or 1)
-    with Ranks(Launch(python, ranks_here, env, nnodes, node_rank or 0, address, timeout, log_dir)) as ranks:
+    launch = Launch(python, ranks_here, env, nnodes, node_rank or 0, address, timeout, log_dir, grace=grace_period)
+    with Ranks(launch) as ranks:
         outcome = Supervisor(ranks).wait()
     if outcome.message:
         terminal.say(outcome.message)
-        if log_dir and outcome.rank in ranks.processes:
-            with (log_dir / f"rank-{outcome.rank}.log").open("a", encoding="utf-8") as log:
-                print(f"te-cgemm: {outcome.message}", file=log)
+        log = None if outcome.rank is None else ranks.logs.get(outcome.rank)
+        output.add_to_log(log, f"te-cgemm: {outcome.message}\n".encode(errors="backslashreplace"))
     return outcome.status
 
 
@@ -84,7 +95,7 @@ def _address(coordinator: str | None, host: str | None, port: int | None) -> Add
     if coordinator is not None:
         address = Address.parse("--coordinator-address", coordinator)
     elif host is not None or port is not None:
-        joined = str(Address(host or rendezvous.LOOPBACK, 29500 if port is None else port))
+        joined = str(Address((host or "").strip("[]") or rendezvous.loopback(), 29500 if port is None else port))
         address = Address.parse("--master-addr with --master-port", joined)
     elif named := Variable.COORDINATOR_ADDRESS.read():
         address = Address.parse(Variable.COORDINATOR_ADDRESS, named)

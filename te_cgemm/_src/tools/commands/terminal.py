@@ -11,6 +11,7 @@ from rich.console import Console
 
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.launch.output import say as say
 
 _json_requested = False
 _result_fd = 1
@@ -32,10 +33,6 @@ def reserve_stdout() -> None:
     _result_fd = os.dup(1)
     os.dup2(2, 1)
     sys.stdout = open(_result_fd, "w", buffering=1, encoding=sys.stdout.encoding, errors="replace")  # noqa: SIM115
-
-
-def say(message: str) -> None:
-    print(f"te-cgemm: {message}", file=sys.stderr, flush=True)
 
 
 def show_progress(done: int, total: int) -> None:

@@ -26,6 +26,7 @@ class _Rank:
             config.option.xmlpath = config.option.basetemp = None
         if config.getoption("--share-gpus"):
             Variable.SHARE_GPUS.write("1")
+        join.end_on_sigterm()
         join.initialize(
             config.getoption("--coordinator-address"),
             placement.size,
