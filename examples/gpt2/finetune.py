@@ -1,6 +1,7 @@
 """Fine-tune GPT-2 on a text file:  te-cgemm run -n 4 examples/gpt2/finetune.py TEXT --tpsp 2"""
 
 import contextlib
+import math
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -13,11 +14,11 @@ import text
 import typer
 
 import te_cgemm as te
-from te_cgemm.errors import USAGE, UsageError
+from te_cgemm.errors import BROKEN, USAGE, UsageError
 from te_cgemm.models.gpt import Gpt
 from te_cgemm.models.training import Trainer
 
-Count = Annotated[int, typer.Option(min=1)]
+Count = Annotated[int, typer.Option(min=1, max=2**31 - 1)]
 
 
 def main(
@@ -34,13 +35,17 @@ def main(
     checkpoints: Annotated[Path | None, typer.Option(help="Save into this folder, and resume from it.")] = None,
     save_every: Count = 50,
 ) -> None:
-    corpus, folder = text.read_text(text_file), pretrained.find(model)
-    tokens = pretrained.tokenize(folder, corpus)
-    shapes = pretrained.load_shapes(folder, batch_size)
+    if not 0 <= learning_rate < math.inf:
+        raise UsageError(f"--learning-rate is {learning_rate}: give a number such as 5e-5.")
+    te.initialize()
+    corpus, folder = text.read_text(text_file) if jax.process_index() == 0 else "", pretrained.find(model)
+    tokens = text.from_rank_0(pretrained.tokenize(folder, corpus) if corpus else None)
+    with pretrained.reading(folder / "config.json"):
+        shapes = pretrained.load_shapes(folder, batch_size)
     if seq_len > (longest := min(len(tokens) - 1, shapes.sequence)):
         raise UsageError(f"--seq-len is {seq_len}, but the text and the model allow {longest}. Give more text or less.")
-
-    te.initialize()
+    if batch_size * seq_len >= 2**31:
+        raise UsageError(f"--batch-size is {batch_size}: no step holds so many tokens. Give a smaller one.")
     try:
         mesh = te.make_mesh(dp=1 if tpsp == -1 else -1, fsdp=fsdp, tpsp=tpsp)
     except ValueError as error:
@@ -60,9 +65,13 @@ def main(
         done = (saver and saver.latest_step()) or 0
         with jax.set_mesh(mesh):
             abstract = trainer.abstract_state
-            state = None if done else trainer.initial_state(pretrained.load_params(folder, shapes))
         if saver and done:
-            state = saver.restore(done, args=ocp.args.StandardRestore(abstract))
+            remedy = "Give the --model that it was saved with, or remove it to resume from an earlier step"
+            with pretrained.reading(Path(saver.directory, str(done)), remedy):
+                state = saver.restore(done, args=ocp.args.StandardRestore(abstract))
+        else:
+            with pretrained.reading(folder / "model.safetensors"), jax.set_mesh(mesh):
+                state = trainer.initial_state(pretrained.load_params(folder, shapes))
 
         batches = te.shard_batches(text.windows(tokens, batch_size, seq_len, range(done, steps)), mesh)
         for step, batch in enumerate(batches, done + 1):
@@ -73,8 +82,12 @@ def main(
                 print(
                     f"[{bar:20}] step {step}/{steps} loss {float(loss):.6f}{'' if counted else ' skipped'}", flush=True
                 )
-            if saver and (step % save_every == 0 or step == steps):
-                saver.save(step, args=ocp.args.StandardSave(state), force=True)
+            if saver:  # After SIGTERM, all ranks reach a preemption at the same step.
+                is_preempted = saver.reached_preemption(step)
+                if is_preempted or step % save_every == 0 or step == steps:
+                    saver.save(step, args=ocp.args.StandardSave(state), force=True)
+                if is_preempted:
+                    break
 
 
 if __name__ == "__main__":
@@ -85,3 +98,6 @@ if __name__ == "__main__":
     except UsageError as problem:
         print(problem, file=sys.stderr)
         sys.exit(USAGE)
+    except OSError as problem:
+        print(f"{problem}. Make room, or give --checkpoints another folder.", file=sys.stderr)
+        sys.exit(BROKEN)

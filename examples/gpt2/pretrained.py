@@ -1,6 +1,8 @@
 """GPT-2's published weights, arranged as the parameters of `te_cgemm.models.gpt.Gpt`."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,16 @@ _EXPECTED = {"model_type": "gpt2", "activation_function": "gelu_new", "layer_nor
 _EXPECTED |= {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "tie_word_embeddings": True}
 
 
+@contextlib.contextmanager
+def reading(path: Path, remedy: str = "Download the model again") -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # Orbax, safetensors and tokenizers raise many kinds, a bare Exception among them.
+        raise UsageError(f"Cannot read {path}: {ascii(error)[:300]}. {remedy}.") from None
+
+
 def find(model: str) -> Path:
     """The folder itself, or the local copy of a model on the Hugging Face hub."""
     try:
@@ -30,7 +42,9 @@ def find(model: str) -> Path:
 
 
 def tokenize(folder: Path, text: str) -> np.ndarray:
-    return np.array(Tokenizer.from_file(str(folder / "tokenizer.json")).compile().encode(text).ids, np.int32)
+    with reading(path := folder / "tokenizer.json"):
+        tokenizer = Tokenizer.from_file(str(path))
+    return np.array(tokenizer.compile().encode(text).ids, np.int32)
 
 
 def load_shapes(folder: Path, batch: int) -> Shapes:

@@ -39,7 +39,8 @@ def test_pytest_gives_one_report(launch):
     ("fault", "message"),
     [
         ("raise", "Rank 1 raised RuntimeError: the data is damaged"),
-        ("raise_exit", "Rank 1 exited with status 7"),
+        # Python 3.11 shows this status to the launcher alone.
+        ("raise_exit", "Rank 1 exited with status 7" if sys.version_info >= (3, 12) else "Rank 1 exited early"),
         ("kill", "Rank 1 was killed"),
     ],
     ids=["raise", "exit", "kill"],

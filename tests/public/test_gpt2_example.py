@@ -111,3 +111,20 @@ def test_a_file_that_is_no_text(tmp_path, content, message):
     (tmp_path / "text").write_bytes(content)
     with pytest.raises(UsageError, match=message):
         read_text(tmp_path / "text")
+
+
+def test_ranks_that_share_a_pipe_train_on_all_of_it_and_save_on_sigterm(small, jobs):
+    expected = losses(jobs.run(sys.executable, *small, "--steps", 2))
+    piped = [*CLI, "run", "-n", 2, small[0], "/dev/fd/3", *small[2:], "--steps", 10**6, "--checkpoints", "saved"]
+    job = jobs.start("bash", "-c", 'exec "$@" --save-every 1000000 3< <(cat "$0")', small[1], *piped)
+    wait_until(lambda: "step 2/" in job.stdout or job.process.poll() is not None, 180)
+    job.process.terminate()
+    assert job.wait().status == 143, job.text
+    found = [float(loss) for loss in re.findall(r"loss (\S+)", job.stdout)]
+    assert found[:2] == pytest.approx(list(expected.values()), abs=2e-4)
+    assert [path.name for path in (jobs.folder / "saved").iterdir()] == [str(len(found))]
+
+    for path in (jobs.folder / "saved").rglob("manifest.ocdbt"):
+        path.write_bytes(b"damaged")
+    job = jobs.run(sys.executable, *small, "--checkpoints", "saved")
+    assert (job.status, "Traceback" in job.stderr, "remove it to resume" in job.stderr) == (2, False, True), job.text

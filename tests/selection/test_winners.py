@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
@@ -86,3 +87,13 @@ def test_the_winner_is_the_fastest_within_the_memory_budget():
     ]
     found = [winner({"call": CALL, "candidates": rows}, budget) for budget in (None, 8, 4)]
     assert [each and each["backends"] for each in found] == [[["ring", "ring"]], [["xla", "xla"]], None]
+
+
+def test_saves_at_the_same_time_lose_nothing(tmp_path):
+    def save(number):
+        call = {"products": [{"hidden": number}]}
+        winners.save(tmp_path / "winners", [{"call": call, "backends": [["ring", "ring"]]}])
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(save, range(40)))
+    assert (len(winners.read(tmp_path / "winners")), [path.name for path in tmp_path.iterdir()]) == (40, ["winners"])

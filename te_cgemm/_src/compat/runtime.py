@@ -36,14 +36,13 @@ def before_shutdown(callback: Callable[[], None]) -> None:
     state.shutdown = shutdown
 
 
-def shut_down_in_background(seconds: float) -> bool:
-    """Come to JAX's last barrier, and return whether all ranks passed it within `seconds`."""
+def shut_down_in_background() -> None:
+    """Come to JAX's last barrier, so that the other ranks can pass it later, but do not wait there."""
     state = private("distributed:global_state")
     thread = threading.Thread(target=copy.copy(state).shutdown, daemon=True)
     state.client = state.service = state.preemption_sync_manager = None
     thread.start()
-    thread.join(seconds)
-    return not thread.is_alive()
+    thread.join(0.5)  # For the request to leave.
 
 
 def bind_cpu_collectives(host: str) -> None:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from typing import Any, NoReturn
 
@@ -76,7 +77,7 @@ class Guard:
         # Only the launcher can learn an unknown status. Rank 0 must stay all the same, for it runs JAX's coordinator.
         if self._ending.is_unknown and self._rank > 0 and not self._released.wait(_PEER_WAIT_S):
             self._send("departing")
-            runtime.shut_down_in_background(0.2)
+            runtime.shut_down_in_background()
         elif not self._released.wait(_QUIET_WAIT_S):
             say(f"Rank {self._rank} is done, and waits for ranks that are not.")
         self._released.wait()
@@ -120,16 +121,17 @@ class Guard:
 
 def exit_on_failure(rank: int, grace: float) -> None:
     """For a job without watchdogs: a failed rank does not stay at JAX's barrier, so its launcher sees the failure."""
-    ending, pid = Ending(), os.getpid()
+    ending, failures = Ending(), queue.SimpleQueue[tuple[str, int] | None]()
 
-    def leave() -> None:
-        if os.getpid() == pid and (failure := ending.failure()):
-            text, status = failure
-            if not runtime.shut_down_in_background(grace if status > 128 else _PEER_WAIT_S):  # As after a signal.
-                say(f"Rank {rank} {text}")
-                _exit(status)
+    def wait_briefly() -> None:
+        if failure := failures.get():
+            time.sleep(grace if failure[1] > 128 else _PEER_WAIT_S)  # After a signal, the others may be saving.
+            if runtime.coordination_client():
+                say(f"Rank {rank} {failure[0]}")
+                _exit(failure[1])
 
-    runtime.before_shutdown(leave)
+    threading.Thread(target=wait_briefly, daemon=True).start()  # None can be started at exit.
+    runtime.before_shutdown(lambda: failures.put(ending.failure()))
 
 
 def _flush() -> None:

@@ -25,7 +25,7 @@ class Hub:
         self.started_at: float | None = None
         self.left: dict[int, bool] = {}  # True for a rank that left by itself, and so will come to JAX's barrier.
         self.departed: list[int] = []  # They exited without waiting, and with a status that only their launcher knows.
-        self.stopped: dict[int, float] = {}
+        self.stopped: dict[int, tuple[float, float]] = {}  # For how long, and when that was last heard.
         self.faults: list[Message] = []
         self.stacks: dict[int, str] = {}
         self.verdict: Message | None = None
@@ -103,12 +103,14 @@ class Hub:
             case "departing":
                 self.departed.append(rank)
                 self.links[rank].send("release", orderly=True)
-            case "stopped" if not message["seconds"]:
+            case "continued":
                 self.stopped.pop(rank, None)
             case "stopped":
+                # Time counts only while another rank runs, and while this process does.
+                seconds, heard = self.stopped.get(rank, (0, now := self.loop.time()))
                 is_suspension = len(self.stopped.keys() | self.departed) == self.size
-                self.stopped[rank] = 0 if is_suspension else self.stopped.get(rank, 0) + message["seconds"]
-                if self.stopped[rank] > _STOP_LIMIT_S:
+                self.stopped[rank] = 0 if is_suspension else seconds + min(now - heard, 1), now
+                if seconds > _STOP_LIMIT_S:
                     self._fault(rank, "died", f"was stopped by a signal, and not continued in {_STOP_LIMIT_S:g} s.")
 
     def _fault(self, rank: int, kind: str, text: str, status: int = BROKEN) -> None:

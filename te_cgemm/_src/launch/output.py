@@ -7,6 +7,8 @@ import selectors
 import threading
 from typing import IO
 
+from te_cgemm._src.config.files import printable
+
 # Each device's thread prints this banner piece by piece, so the pieces of several can mix on any of their lines.
 _GLOO_START = b"[Gloo] Rank "
 _GLOO_PIECES = re.compile(
@@ -19,7 +21,7 @@ _writing = threading.Lock()
 
 
 def say(message: str) -> None:
-    _write(2, f"te-cgemm: {message}\n".encode(errors="backslashreplace"))
+    _write(2, printable(f"te-cgemm: {message}\n", keep="\n\t").encode())
 
 
 def forward(source: IO[bytes], label: bytes, target: int | None, log: IO[bytes] | None, over: threading.Event) -> None:

@@ -119,6 +119,7 @@ class Ranks:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=fds,
+                close_fds=bool(fds),  # An argument such as <(zcat text.gz) names one of the launcher's.
                 start_new_session=True,
             )
         except OSError as error:

@@ -60,12 +60,12 @@ class Watchdog:
             self._report("died", VANISHED)
 
     async def _watch_rank(self) -> None:
-        stopped_s = 0.0  # Counted in polls, so that time in which this process was suspended too is left out.
+        is_stopped = False
         with contextlib.suppress(psutil.NoSuchProcess):
             while os.getppid() == self.process.pid:
-                is_stopped = self.process.status() == psutil.STATUS_STOPPED  # A debugger's stop is another state.
-                if self.hub and (is_stopped or stopped_s):
-                    self.hub.send("stopped", seconds=(stopped_s := _POLL_S * is_stopped))
+                was_stopped, is_stopped = is_stopped, self.process.status() == psutil.STATUS_STOPPED  # Not by a tracer.
+                if self.hub and (is_stopped or was_stopped):
+                    self.hub.send("stopped" if is_stopped else "continued")
                 if self.setup["launcher_pid"] not in (None, self.process.ppid()):
                     return self._report("died", "lost its launcher, which was killed.")
                 await asyncio.sleep(_POLL_S)

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from te_cgemm._src import backends
+from te_cgemm._src.config import files
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import UsageError
 
 FORMAT = 2  # Format 1 had no "tunings", and is read as it is.
+MOST_BYTES = 1 << 26
 Entry = dict[str, Any]
 
 
@@ -43,7 +45,9 @@ def read(path: Path) -> list[Entry]:
     """The entries in the file at `path`. A missing or damaged file is a `UsageError`."""
     remedy = f"Make it again with `te-cgemm bench --save`, or unset {Variable.WINNERS}."
     try:
-        document = json.loads(path.read_bytes())
+        if (data := files.read_bytes(path, MOST_BYTES)) is None:
+            raise ValueError(f"the file is larger than {MOST_BYTES >> 20} MiB")
+        document = json.loads(data)
     except OSError as error:
         raise UsageError(f"Cannot read the saved winners {path}: {error.strerror}. {remedy}") from None
     except (ValueError, RecursionError) as error:
@@ -63,11 +67,12 @@ def read(path: Path) -> list[Entry]:
 
 
 def save(path: Path, new: Iterable[Entry]) -> None:
-    """Add the entries `new` to the file at `path`, in one step. Those for other calls are kept."""
-    entries = [*(read(path) if path.exists() else []), *new]
-    latest = {json.dumps(entry["call"], sort_keys=True): entry for entry in entries}
-    path = path.resolve()
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+    """Add the entries `new` to the file at `path`, in one step. Those for other calls are kept, even if another
+    process saves at the same time."""
+    path, new = path.resolve(), list(new)
+    with files.locked(path), tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        entries = [*(read(path) if path.exists() else []), *new]
+        latest = {json.dumps(entry["call"], sort_keys=True): entry for entry in entries}
         with open(draft := Path(folder, path.name), "w", encoding="utf-8") as stream:
             json.dump({"format": FORMAT, "winners": list(latest.values())}, stream, indent=1)
             stream.flush()

@@ -1,11 +1,14 @@
 """The one reader of optimized HLO, for `explain` and `check`. It reads each line once, and keeps attributes as text."""
 
+import codecs
+import io
 import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from te_cgemm._src.config import files
 from te_cgemm._src.config.errors import UsageError
 
 MAX_DUMP_BYTES = 1 << 30
@@ -18,6 +21,7 @@ _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.$-]+) = ")
 _OPCODE = re.compile(r" ([a-z][\w-]*)\(")
 _ARRAY = re.compile(r"\b([a-z]\w{0,20})\[([\d,<=]*)\]")
 _PARENTHESIS = re.compile(r"[()]")
+_ESCAPES = re.compile(r"""(?:\\(?:[0-3][0-7]{2}|["'\\nrt]))++""")
 _CALLS = re.compile(r"\b(?:calls|body|to_apply|\w+_computations?)=(\{[^{}]*\}|%?[\w.$-]+)")
 
 
@@ -59,11 +63,18 @@ class Instruction:
 
     @property
     def op_name(self) -> str:
-        return self.find(r'op_name="([^"]*)"')
+        return self._string("op_name")
 
     @property
     def target(self) -> str:
-        return self.find(r'custom_call_target="([^"]*)"')
+        return self._string("custom_call_target")
+
+    def _string(self, key: str) -> str:
+        """XLA writes its UTF-8 with C's escapes."""
+        text = self.find(rf'{key}="((?:[^"\\]|\\.)*+)"')
+        if "\\" in text:
+            text = _ESCAPES.sub(lambda found: codecs.escape_decode(found[0])[0].decode(errors="replace"), text)
+        return files.printable(text)
 
     def find(self, pattern: str) -> str:
         """The first group of `pattern` in the attributes, or nothing."""
@@ -86,14 +97,12 @@ class Module:
 
 def read_dump(path: Path) -> Module:
     try:
-        if path.stat().st_size > MAX_DUMP_BYTES:
+        if (data := files.read_bytes(path, MAX_DUMP_BYTES)) is None:
             raise UsageError(
                 f"{path} is larger than {MAX_DUMP_BYTES >> 20} MiB. Dump a step with fewer layers, or scan them."
             )
-        with path.open("rb") as raw:
-            encoding = "utf-16" if raw.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        with path.open(encoding=encoding) as lines:
-            return parse(lines, str(path))
+        encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        return parse(io.TextIOWrapper(io.BytesIO(data), encoding), str(path))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. {_REMEDY}") from None
     except UnicodeError:
@@ -112,6 +121,8 @@ def parse(lines: Iterable[str], source: str = "The program") -> Module:
     entry = name = ""
     for number, line in numbered:
         if current is None:
+            if line.lstrip("\ufeff").startswith("HloModule ") or (entry and line.startswith("ENTRY ")):
+                raise UsageError(f"{source} has a second module at line {number}. Give one dump at a time.")
             if line.endswith("{") and (found := _COMPUTATION.match(line)):
                 name, current = found[2], {}
                 entry = name if found[1] else entry
@@ -123,8 +134,8 @@ def parse(lines: Iterable[str], source: str = "The program") -> Module:
             raise UsageError(f"{source} is damaged or cut short at line {number}: {line.strip()[:60]!r}. {_REMEDY}")
     if current is not None or not entry:
         raise UsageError(f"{source} is cut short: its ENTRY computation does not end. {_REMEDY}")
-    partitions = re.search(r"num_partitions=(\d+)", header)
-    return Module(computations, entry, int(partitions[1]) if partitions else 1)
+    counts = re.findall(r"\b(?:num_partitions|replica_count)=(\d{1,7})\b", header)
+    return Module(computations, entry, math.prod(map(int, counts)))
 
 
 def _is_resolved(instruction: Instruction, scope: Computation, computations: dict[str, Computation]) -> bool:

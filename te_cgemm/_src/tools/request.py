@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.tools.flags import Backend, CheckedLayer, Dtype, flag, size
 from te_cgemm._src.tools.models.config import read_config
-from te_cgemm._src.tools.models.shapes import DEEP, PRESETS, Shapes, require_multiples
+from te_cgemm._src.tools.models.shapes import DEEP, PRESETS, Shapes, require_multiples, suits_cudnn
 
 MLP = "layernorm_mlp"
 _FOR_GPT = ("heads", "kv_heads", "vocabulary", "remat")
@@ -57,7 +57,7 @@ class Request(abc.ABC):
         if tpsp is None:
             tpsp = devices // 2 if devices % 2 == 0 and (devices >= 4 or self.enable_data_parallel) else devices
         if devices % tpsp:
-            sizes = ", ".join(str(each) for each in range(1, devices + 1) if devices % each == 0)
+            sizes = ", ".join(str(each) for each in range(1, min(devices, 1024) + 1) if devices % each == 0)
             raise UsageError(
                 f"--tensor-parallel-size {tpsp} does not divide the {devices} devices. Give one of {sizes}."
             )
@@ -156,7 +156,10 @@ class SpeedRequest(Request):
         if fsdp is None:
             return super().bytes_per_device(devices, platform)
         state, saved = 16 * s.hidden * (4 * s.hidden + 2 * s.ffn), 4 * s.batch // dp * s.sequence * (s.hidden + s.ffn)
-        return s.layers * (state + saved) // (fsdp * tpsp)
+        is_fused = platform == "gpu" and self.dtype != "float32" and suits_cudnn(s.sequence, s.head_size)
+        widths = s.vocabulary + s.heads * s.sequence * (not is_fused)  # Of a token's logits, and one layer's scores.
+        scores = 4 * s.batch // dp * s.sequence * widths * (self.model == "gpt")
+        return (s.layers * (state + saved) + scores) // (fsdp * tpsp)
 
 
 def _rounded_up(length: int, parts: int) -> int:

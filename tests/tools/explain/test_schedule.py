@@ -1,4 +1,5 @@
 import time
+from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given
@@ -125,6 +126,41 @@ def test_a_foreign_file(tmp_path, monkeypatch, content, message):
     (tmp_path / "dump").write_bytes(content)
     with pytest.raises(UsageError, match=message):
         hlo.read_dump(tmp_path / "dump")
+
+
+def test_two_dumps_in_one_file_are_refused():
+    with pytest.raises(UsageError, match="second module at line 19"):
+        play(TEXT + TEXT)
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        (r"gr\303\266\303\237e", "größe"),
+        (r"block[\"q\"]", 'block["q"]'),
+        (r"a\\303", r"a\303"),
+        (r"\033[2J\n", r"\x1b[2J\n"),
+        ("\x1b[31m\u202e", r"\x1b[31m\u202e"),
+        ("[bold]<b>&:smile:", "[bold]<b>&:smile:"),
+    ],
+)
+def test_a_name_reaches_the_table_and_the_picture_as_text(written, shown, tmp_path):
+    explanation = Explanation(play(TEXT.replace("/up/", f"/{written}/")), Hardware())
+    assert (explanation.collectives[0].layer, explanation.collectives[0].backend) == (f"{shown}/all_gather", "ring")
+    assert shown in str(explanation)
+    assert shown in explanation.details()
+    explanation.save_timeline(tmp_path / "svg")
+    assert ElementTree.parse(tmp_path / "svg").getroot().tag.endswith("svg")
+
+
+@pytest.mark.parametrize("op", ["ragged-all-to-all", "send", "an-op-of-next-year", "all-gather-start"])
+def test_a_gate_never_passes_what_it_could_not_price(op):
+    last = 'custom-call(%result), custom_call_target="__cudnn$fmha"'
+    Explanation(play(TEXT.replace(last, "negate(%result)")), Hardware()).assert_overlapped(max_exposed=1)
+    explanation, name = Explanation(play(TEXT.replace(last, f"{op}(%result)")), Hardware()), op.removesuffix("-start")
+    with pytest.raises(AssertionError, match=f"no price for {name}. Name in allow_unpriced"):
+        explanation.assert_overlapped(max_exposed=1)
+    explanation.assert_overlapped(max_exposed=1, allow_unpriced=[name])
 
 
 def test_time_grows_with_size_and_no_faster():

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import jax
 
 from te_cgemm._src.config.hardware import Hardware
 from te_cgemm._src.selection import winners
+from te_cgemm._src.tools import outputs
 from te_cgemm._src.tools.bench import layers, step
 from te_cgemm._src.tools.bench.flags import BenchFlags
 from te_cgemm._src.tools.layers import Layer, arrange, recipe_of
@@ -32,7 +33,7 @@ def run_bench(
             progress(next(done), flags.rounds * max(1, len(passes)))
 
     report: Report = about | {"transfers_left_out": flags.single_gpu, "cases": []}
-    with jax.profiler.trace(flags.profile) if flags.profile else contextlib.nullcontext(), recipe_of(request):
+    with _profiling(flags.profile, report) if flags.profile else contextlib.nullcontext(), recipe_of(request):
         if request.model:
             begin(f"timing {request.model}")
             report |= step.bench_step(request, flags, shapes, mesh, on_round)
@@ -54,6 +55,14 @@ def run_bench(
     return {"ok": not report["failures"], **report}
 
 
+@contextlib.contextmanager
+def _profiling(folder: Path, report: Report) -> Iterator[None]:
+    jax.profiler.start_trace(folder)
+    yield
+    with outputs.writing(folder, report):
+        jax.profiler.stop_trace()
+
+
 def _save(path: Path, memory_budget: int | None, report: Report) -> None:
     """Training decides: the winner is that of the forward and backward passes together."""
     entries = {
@@ -64,5 +73,6 @@ def _save(path: Path, memory_budget: int | None, report: Report) -> None:
     if report["failures"]:
         report["warnings"].append(f"Nothing is saved to {path}, because a result was wrong.")
     elif jax.process_index() == 0:
-        winners.save(path, filter(None, entries.values()))
-        report["saved"] = str(path)
+        with outputs.writing(path, report):
+            winners.save(path, filter(None, entries.values()))
+            report["saved"] = str(path)

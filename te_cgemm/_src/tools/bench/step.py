@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from te_cgemm._src.backends import AUTO
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.selection.choice import use_backend
+from te_cgemm._src.tools import outputs
 from te_cgemm._src.tools.bench.flags import BenchFlags
 from te_cgemm._src.tools.bench.timing import time_interleaved
 from te_cgemm._src.tools.built_in import make_trainer
@@ -35,7 +36,7 @@ def bench_step(
         raise UsageError(f"--min-utilization: the peak of {device} is unknown. Pass --peak-tflops.")
     trainers = {name: make_trainer(request, shapes, mesh, name == ON) for name in (ON, OFF)}
 
-    state = None
+    state, report = None, Row()
 
     def advance(name: str) -> Any:
         nonlocal state
@@ -52,9 +53,10 @@ def bench_step(
             state = trainer.initial_state()
             rows[name]["first_loss"] = loss if math.isfinite(loss := float(advance(name))) else None
             if flags.dump_hlo and jax.process_index() == 0:
-                flags.dump_hlo.mkdir(parents=True, exist_ok=True)
                 path = flags.dump_hlo / f"{name.replace(' ', '-')}.after_optimizations.txt"
-                path.write_text(steps[name].as_text(), encoding="utf-8")
+                with outputs.writing(path, report):
+                    flags.dump_hlo.mkdir(parents=True, exist_ok=True)
+                    path.write_text(steps[name].as_text(), encoding="utf-8")
         timings = time_interleaved({name: partial(advance, name) for name in steps}, flags.rounds, on_round)
     flops = trainers[ON].model.flops_per_step()
     for name, (seconds, spread) in timings.items():
@@ -67,4 +69,4 @@ def bench_step(
         rows[ON]["wrong"] = [f"the first loss is {on} with collectives and {off} without"]
     case: Row = {"name": f"{request.model}-{request.dtype}", "pass": "training step", "ok": "wrong" not in rows[ON]}
     case |= {"sizes": {"layers": shapes.layers, **shapes.to_json()}, "candidates": list(rows.values())}
-    return {"flops_per_step": flops, "peak_tflops": peak, "cases": [case]}
+    return report | {"flops_per_step": flops, "peak_tflops": peak, "cases": [case]}

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import inspect
+import math
 import signal
 import sys
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import te_cgemm
 from te_cgemm._src.config.errors import BROKEN, USAGE, JobError, UsageError
 from te_cgemm._src.tools.commands import bench, check, doctor, explain, run, terminal
 
+_LARGEST = 2**31 - 1
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
@@ -28,6 +30,8 @@ def _add(command: Callable[..., int | None], **settings: bool) -> None:
     def spread(**given: Any) -> None:
         terminal.request_json(given.get("as_json", False))
         values = {name: _plain(value) for name, value in given.items()}
+        for name, value in values.items():
+            _require_sensible(name, value)
         for name, group in groups.items():
             values[name] = group(**{member: values.pop(member) for member in members[name]})
         raise typer.Exit(command(**values) or 0)
@@ -35,6 +39,13 @@ def _add(command: Callable[..., int | None], **settings: bool) -> None:
     flags = [each for name, parameter in own.items() for each in members.get(name, {name: parameter}).values()]
     spread.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flags])  # type: ignore[attr-defined]
     app.command(command.__name__, help=command.__doc__, context_settings=settings)(spread)
+
+
+def _require_sensible(name: str, value: Any) -> None:
+    """NaN passes every range. A huge seed or time limit does no harm."""
+    most = math.inf if name in ("seed", "timeout") else _LARGEST
+    if isinstance(value, int | float) and not value <= most:
+        raise UsageError(f"--{name.replace('_', '-')} is {value}: give a number of at most {min(most, _LARGEST):,}.")
 
 
 def _plain(value: Any) -> Any:
@@ -73,3 +84,7 @@ def main() -> None:
         app(prog_name="te-cgemm")
     except (UsageError, JobError) as error:
         sys.exit(terminal.fail(str(error), USAGE if isinstance(error, UsageError) else BROKEN))
+    except OSError as error:
+        terminal.say(f"Cannot use {error.filename or 'the output'}: {error.strerror or error}.")
+        sys.stdout = None  # Or Python would try to flush it again, and report that too.
+        sys.exit(BROKEN)

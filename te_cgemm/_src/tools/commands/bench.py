@@ -3,7 +3,9 @@
 import dataclasses
 from collections.abc import Callable
 
+from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.selection import winners
+from te_cgemm._src.tools import outputs
 from te_cgemm._src.tools.bench.flags import BenchFlags
 from te_cgemm._src.tools.commands import job, tables, terminal
 from te_cgemm._src.tools.explain import pictures
@@ -16,8 +18,10 @@ def bench(
 ) -> int:
     """Time the backends side by side, on layers or on a whole training step."""
     own.require_suiting(request.model, request.quantize_recipe, flags.num_processes, flags.share_gpus)
-    terminal.require_writable(save=own.save, plot=own.plot)
+    outputs.require_writable(save=own.save, plot=own.plot)
     if own.save and own.save.exists():
+        if not own.save.is_file():
+            raise UsageError(f"--save {own.save}: give a regular file, because the winners are added to those in it.")
         winners.read(own.save)
 
     def memory(devices: int, platform: str) -> int:
@@ -34,7 +38,8 @@ def bench(
         if own.plot:
             bars = {tables.title_of(case): case["candidates"] for case in report["cases"]}
             heading = " ".join([f"Measured on {report['device']}.", *report["warnings"]])
-            own.plot.write_text(pictures.bars_to_svg(heading, bars), encoding="utf-8")
+            with outputs.writing(own.plot, report):
+                own.plot.write_text(pictures.bars_to_svg(heading, bars), encoding="utf-8")
 
     agreed = spelled(request) | {"--backend": own.backend, "--rounds": own.rounds}
     work = job.Work(agreed, timeout, memory, run, tables.show_bench, bool(request.model), draw=draw)

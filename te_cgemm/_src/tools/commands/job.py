@@ -1,7 +1,9 @@
 """Running a command's work on every rank: either start the ranks, or be one of them."""
 
+import contextlib
 import json
 import sys
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,12 +13,14 @@ import psutil
 from rich.console import Console
 
 from te_cgemm._src.cluster import gpus
+from te_cgemm._src.config import files
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import BROKEN, PASSED, USAGE, WRONG, JobError, UsageError
 from te_cgemm._src.launch.ending import describe
 from te_cgemm._src.launch.placement import OWN_LAUNCHER, Placement, discover
 from te_cgemm._src.launch.ranks import Launch, Ranks, helper_command
 from te_cgemm._src.launch.supervisor import Supervisor
+from te_cgemm._src.selection import winners
 from te_cgemm._src.tools.commands import terminal
 from te_cgemm._src.tools.flags import flag
 
@@ -68,8 +72,11 @@ class Work:
     def show(self, report: Report) -> int:
         """Returns the exit status."""
         self.draw(report)
-        terminal.show(report, self.table)
-        return PASSED if report["ok"] else WRONG
+        unwritten = report.get("unwritten", ())
+        terminal.show(report | {"ok": report["ok"] and not unwritten}, lambda _, console: self.table(report, console))
+        for line in unwritten:
+            terminal.say(line)
+        return WRONG if not report["ok"] else BROKEN if unwritten else PASSED
 
 
 def execute(flags: JobFlags, work: Work) -> int:
@@ -115,13 +122,28 @@ def _start_ranks(flags: JobFlags, work: Work) -> int:
     env |= {Variable.REPORT_FILE: "report", Variable.INTERACTIVE: str(int(sys.stderr.isatty()))}
     # At exit JAX warns of every connection that closes.
     env[Variable.LOG_LEVEL] = Variable.LOG_LEVEL.read() or "2"
-    with Ranks(Launch(helper_command("te_cgemm", *sys.argv[1:]), count, env, stdout_fd=2)) as ranks:
+    with contextlib.ExitStack() as held:
+        config, saved = (_for_all_ranks(path, held) for path in (work.agreed.get("--config"), Variable.WINNERS.read()))
+        command = helper_command("te_cgemm", *sys.argv[1:], *([f"--config={config}"] if config else []))
+        env |= {Variable.WINNERS: saved} if saved else {}
+        ranks = held.enter_context(Ranks(Launch(command, count, env, stdout_fd=2)))
         outcome, path = Supervisor(ranks).wait(), ranks.folder / "report"
         report = json.loads(path.read_text(encoding="utf-8")) if outcome.status == PASSED else None
     if report is None:
         interrupted = outcome.status > 128 and outcome.rank is None
         return terminal.fail(outcome.message, outcome.status if interrupted or outcome.status == USAGE else BROKEN)
     return work.show(report | {"warnings": warnings + report["warnings"]})
+
+
+def _for_all_ranks(path: str | None, held: contextlib.ExitStack) -> str | None:
+    """A pipe can be read by one process only, so the ranks get a copy of what it held."""
+    if not path or not files.is_stream(Path(path)):
+        return path
+    if (data := files.read_bytes(Path(path), winners.MOST_BYTES)) is None:
+        raise UsageError(f"{path} holds more than {winners.MOST_BYTES >> 20} MiB. Check that it is the right file.")
+    copy = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="te_cgemm-")), "piped")
+    copy.write_bytes(data)
+    return str(copy)
 
 
 def _require_memory(device_bytes: int, count: int, each: int, platform: str, gpu_count: int) -> None:
@@ -157,32 +179,35 @@ def _be_a_rank(placement: Placement, flags: JobFlags, work: Work) -> int:
         guard = join.join(placement, ids, each or None, work.timeout, work.agreed, terminal.json_fd())
     else:
         devices.take_alone(ids, each or None)
-    report = _run_guarded(work, guard, placement)
+    report = run_guarded(work, guard, placement.rank)
     report["warnings"] = warnings + report.get("warnings", [])
     for_parent = Variable.REPORT_FILE.read() if placement.launcher == OWN_LAUNCHER else None
+    status = PASSED if report["ok"] or for_parent else WRONG
     if placement.rank == 0 and for_parent:
         Path(str(Variable.JOB_DIR.read()), for_parent).write_text(json.dumps(report), encoding="utf-8")
     elif placement.rank == 0:
-        work.show(report)
+        status = work.show(report)
     if guard:
         guard.leave()
-    return PASSED if report["ok"] or for_parent else WRONG
+    return status
 
 
-def _run_guarded(work: Work, guard: "Guard | None", placement: Placement) -> Report:
+def run_guarded(work: Work, guard: "Guard | None" = None, rank: int = 0) -> Report:
     def begin(step: str) -> None:
-        if placement.rank == 0:
+        if rank == 0:
             terminal.say(step)
         if guard:
             guard.set_deadline(work.timeout, f"Timed out after {work.timeout:g} s in {step}")
 
     try:
         return work.run(begin)
-    except (UsageError, NotImplementedError) as error:
-        if guard:
-            guard.fail(f"cannot go on: {error}", USAGE)
-        raise UsageError(str(error)) from None
     except Exception as error:
+        is_too_large = isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED")
+        if is_too_large or isinstance(error, UsageError | NotImplementedError):
+            text = "The memory ran out. Lower the flags under Sizes." if is_too_large else str(error)
+            if guard:
+                guard.fail(f"cannot go on: {text}", USAGE)
+            raise UsageError(text) from None
         if guard:
             guard.fail(describe(error))
         raise JobError(f"Rank 0 {describe(error)}") from None

@@ -63,9 +63,7 @@ def show_explanation(report: Report, console: Console, details: bool) -> None:
         explanation_table.show_details(report, console)
     if "mesh" in report:
         console.print(f"Compiled for {report['device']}, mesh {report['mesh']}.", markup=False, highlight=False)
-    if not report["ok"]:
-        fault = "repeats work" if report["repeats_work"] else "has more exposed than --max-exposed allows"
-        console.print(f"FAILED: the step {fault}.", style="bold red")
+    _show_notes({"failures": report["failures"]}, console)
 
 
 def show_bench(report: Report, console: Console) -> None:

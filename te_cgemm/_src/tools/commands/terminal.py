@@ -4,13 +4,11 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
 from te_cgemm._src.config.environment import Variable
-from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.launch.output import say as say
 
 _json_requested = False
@@ -42,17 +40,10 @@ def show_progress(done: int, total: int) -> None:
         print(bar, end="\r" if done < total else "\n", file=sys.stderr, flush=True)
 
 
-def require_writable(**files: Path | None) -> None:
-    """Before the work, so that its result is not lost."""
-    for flag, path in files.items():
-        if path is not None and (path.is_dir() or not os.access(path.resolve().parent, os.W_OK)):
-            raise UsageError(f"--{flag} {path}: give a file in a folder that exists and that you can write to.")
-
-
 def show(report: Any, table: Callable[[Any, Console], None]) -> None:
     if _json_requested:
         return print_json(report)
-    console = Console(highlight=False, markup=False)
+    console = Console(highlight=False, markup=False, emoji=False)
     console.width = max(console.width, 160)
     return table(report, console)
 

@@ -1,7 +1,7 @@
 """What `explain` returns."""
 
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,17 @@ from te_cgemm._src.tools.explain import layers, pictures, table
 from te_cgemm._src.tools.explain.timeline import IN_KERNEL, Timeline, Transfer
 
 _MOST_FLOPS = 1.03  # Of the plain step's. A padded sequence may add half of the excess.
+
+
+def gate(report: Mapping[str, Any], max_exposed: float, allowed: Collection[str], option: str) -> str:
+    """Why an explanation's JSON does not show that at most `max_exposed` of the step waits, or nothing."""
+    if report["repeats_work"]:
+        return "The step repeats work that plain XLA shares out."
+    if not report["exposed_fraction"] <= max_exposed:
+        return f"{report['exposed_fraction']:.1%} of the step is exposed, over {max_exposed:.1%}."
+    if unknown := sorted({each.partition(" (")[0] for each in report["unpriced"]} - set(allowed)):
+        return f"The model has no price for {', '.join(unknown)}. Name in {option} each that holds no transfer."
+    return ""
 
 
 @dataclass(frozen=True)
@@ -80,7 +91,9 @@ class Explanation:
         """A table of every collective, and why each layer has its backend."""
         return self._text(table.show_details)
 
-    def assert_overlapped(self, max_exposed: float | None = None, *, min_hidden: float | None = None) -> None:
+    def assert_overlapped(
+        self, max_exposed: float | None = None, *, min_hidden: float | None = None, allow_unpriced: Collection[str] = ()
+    ) -> None:
         """Raise an ``AssertionError`` unless GEMMs hide the layers' ring and in-kernel transfers.
 
         A step that repeats work always fails.
@@ -90,6 +103,8 @@ class Explanation:
                 transfer fails.
             min_hidden: The least share of each transfer that must be hidden. It is a half by default. With
                 `max_exposed`, the default asks only that a GEMM runs beside each.
+            allow_unpriced: With `max_exposed`, an instruction without a price fails the step, because it may hold a
+                transfer. Name here those that you know to hold none, such as "sort".
         """
         if self.repeats_work:
             raise AssertionError(f"The step repeats work that plain XLA shares out.\n{self}")
@@ -102,8 +117,8 @@ class Explanation:
             raise AssertionError(f"GEMMs hide only {', '.join(short)}, and min_hidden is {least:g}. {remedy}.\n{self}")
         if max_exposed is None and not ring:
             raise AssertionError(f"The step has no ring or in-kernel transfer.\n{self}")
-        if max_exposed is not None and self.exposed_fraction > max_exposed:
-            raise AssertionError(f"{self.exposed_fraction:.1%} of the step is exposed, over {max_exposed:.1%}.\n{self}")
+        if max_exposed is not None and (fault := gate(self.to_json(), max_exposed, allow_unpriced, "allow_unpriced")):
+            raise AssertionError(f"{fault}\n{self}")
 
     def to_json(self) -> dict[str, Any]:
         """All that is known, as `te-cgemm explain --json` prints it."""
@@ -150,5 +165,5 @@ class Explanation:
 
     def _text(self, show: Callable[[Mapping[str, Any], Console], None]) -> str:
         text = io.StringIO()
-        show(self.to_json(), Console(file=text, width=160))
+        show(self.to_json(), Console(file=text, width=160, emoji=False))
         return text.getvalue()

@@ -81,7 +81,9 @@ def simulate(module: Module, hardware: Hardware, mesh_shape: Mapping[str, int]) 
     player = _Player(module, hardware, mesh_shape)
     try:
         player.play(module.computations[module.entry], repeats=1)
-    except (IndexError, KeyError, ValueError, ZeroDivisionError, OverflowError, MemoryError) as error:
+        for transfer, _ in player.in_flight.values():
+            player.timeline.unpriced[f"{transfer.kind} (no end of it was found)"] += transfer.repeats
+    except (LookupError, ValueError, ArithmeticError, MemoryError, RecursionError) as error:
         raise UsageError(
             f"The program is damaged at {player.current}, which cannot be read ({error!r}). Dump it again."
         ) from None
@@ -127,9 +129,9 @@ class _Player:
             return instruction, scope
         if instruction.opcode.endswith("-start") or instruction.opcode == "fusion":
             for body in (self.module.computations[name] for name in instruction.called):
-                for each in body.values():
-                    if each.collective:
-                        return each, body
+                if found := [each for each in body.values() if each.collective]:
+                    self.timeline.unpriced.update(f"{each.collective} (fused with another)" for each in found[1:])
+                    return found[0], body
         return None
 
     def _transfer(self, start: Instruction, collective: Instruction, scope: Computation, repeats: int) -> None:

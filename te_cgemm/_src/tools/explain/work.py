@@ -10,10 +10,15 @@ from te_cgemm._src.tools.hlo import Computation, Instruction, Module
 _VIEWS = frozenset({"bitcast", "reshape", "tuple", "get-tuple-element"})
 _NO_KERNEL = (_VIEWS - {"reshape"}) | {"parameter", "constant", "opt-barrier", "after-all", "add-dependency"}
 _SLICES = frozenset({"slice", "dynamic-slice"})
-# Their time is not set by their traffic.
-_UNPRICED = frozenset(
-    {"custom-call", "convolution", "sort", "fft", "cholesky", "triangular-solve", "ragged-dot", "scaled-dot"}
-    | {"send", "recv", "infeed", "outfeed"}
+# Their traffic sets their time. Any other kernel has no price, so that an op which XLA adds is not taken for cheap.
+_STREAMING = frozenset(
+    """abs acos acosh add and asin asinh atan2 atanh bitcast-convert broadcast cbrt ceil clamp compare complex
+    concatenate convert copy copy-start cosh cosine count-leading-zeros divide dynamic-reshape dynamic-slice
+    dynamic-update-slice erf exponential exponential-minus-one floor gather get-dimension-size imag iota is-finite log
+    log-plus-one logistic map maximum minimum mulhi multiply negate not or pad popcnt power real reduce reduce-precision
+    reduce-window remainder reshape reverse rng rng-bit-generator rng-get-and-update-state round-nearest-afz
+    round-nearest-even rsqrt scatter select select-and-scatter set-dimension-size shift-left shift-right-arithmetic
+    shift-right-logical sign sine sinh slice sqrt stochastic-convert subtract tan tanh transpose xor""".split()  # noqa: SIM905
 )
 
 
@@ -37,7 +42,7 @@ def work_of(instruction: Instruction, scope: Computation, module: Module) -> Wor
     traffic = instruction.bytes + sum(operand.bytes for operand in operands)
     if "$fmha" in kind and (flops := _attention_flops(instruction, operands, backward="Backward" in kind)):
         return Work(traffic, flops, operands[0].shapes[0].bits, kind=ATTENTION)
-    return Work(traffic, unpriced=kind if instruction.opcode in _UNPRICED else "")
+    return Work(traffic, unpriced="" if instruction.opcode in _STREAMING else kind)
 
 
 def _attention_flops(instruction: Instruction, operands: list[Instruction], backward: bool) -> int:
@@ -65,9 +70,7 @@ def _gemm(instruction: Instruction, operands: list[Instruction]) -> Work:
 def _fusion(body: Computation, module: Module) -> Work:
     """Intermediate values stay in registers. A slice reads only itself, and an update in place writes only itself."""
     inner = [
-        work_of(each, body, module)
-        for each in body.values()
-        if each.opcode in ("dot", "fusion", *_UNPRICED) and not is_free(each)
+        work_of(each, body, module) for each in body.values() if each.opcode not in _STREAMING and not is_free(each)
     ]
     if len(inner) == 1 and all(each.opcode in ("parameter", "fusion") for each in body.values()):
         return inner[0]

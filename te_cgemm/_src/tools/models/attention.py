@@ -7,6 +7,7 @@ import jax
 from te_cgemm._src.compat.meshes import ambient_mesh, compute_capability
 from te_cgemm._src.partition.layout import dividing, to_spec
 from te_cgemm._src.partition.logical import LogicalAxes, resolve
+from te_cgemm._src.tools.models.shapes import suits_cudnn
 
 _LONGEST_SAVED_SCORES = 1024  # Of a longer sequence, unfused attention computes its scores again.
 
@@ -18,8 +19,7 @@ def causal_attention(qkv: jax.Array, axes: LogicalAxes, may_fuse: bool = True) -
     """
     mesh = ambient_mesh()
     length, size = qkv.shape[1], qkv.shape[-1]
-    suits_cudnn = qkv.dtype.itemsize == 2 and size in (64, 128) and length % 64 == 0
-    fused = may_fuse and suits_cudnn and (compute_capability(mesh) or 0) >= 8
+    fused = may_fuse and qkv.dtype.itemsize == 2 and suits_cudnn(length, size) and (compute_capability(mesh) or 0) >= 8
     attend = partial(_attend, fused=fused)
     if not fused and length > _LONGEST_SAVED_SCORES:
         attend = jax.checkpoint(attend)  # type: ignore[assignment]

@@ -1,10 +1,10 @@
 """A model's shapes from its Hugging Face `config.json`. This imports no JAX."""
 
-import functools
 import json
 from pathlib import Path
 from typing import Any
 
+from te_cgemm._src.config import files
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.tools.models.shapes import Shapes
 
@@ -14,7 +14,6 @@ _MOST_BYTES, _LARGEST_SIZE, _LONGEST_SEQUENCE = 1 << 20, 1 << 30, 8192
 _BY_HAND = "give the sizes by hand, with --hidden-in, --hidden-out and the other flags under Sizes"
 
 
-@functools.cache  # A pipe can be read only once.
 def read_config(path: Path) -> Shapes:
     """With one sequence, as long as the model allows up to 8192."""
     config = _read(path := path / "config.json" if path.is_dir() else path)
@@ -55,14 +54,13 @@ def read_config(path: Path) -> Shapes:
 def _read(path: Path) -> dict[str, Any]:
     remedy = "Give the config.json that lies beside the model's weights."
     try:
-        with path.open("rb") as stream:
-            data = stream.read(_MOST_BYTES + 1)
-        config = json.loads(data) if len(data) <= _MOST_BYTES else None
+        data = files.read_bytes(path, _MOST_BYTES)
+        config = None if data is None else json.loads(data)
     except OSError as error:
         raise UsageError(f"Cannot read --config {path}: {error.strerror}. {remedy}") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"--config {path} is not JSON: {error}. {remedy}") from None
     if not isinstance(config, dict):
-        fault = "is larger than 1 MiB" if len(data) > _MOST_BYTES else "holds no JSON object"
+        fault = "is larger than 1 MiB" if data is None else "holds no JSON object"
         raise UsageError(f"--config {path} {fault}. {remedy}")
     return config

@@ -50,6 +50,10 @@ class Shapes:
         return {"batch": self.batch, "sequence": self.sequence, "hidden_in": self.hidden, "hidden_out": self.ffn}
 
 
+def suits_cudnn(sequence: int, head_size: int) -> bool:
+    return head_size in (64, 128) and sequence % 64 == 0
+
+
 def require_multiples(axis: str, parts: int, **flags: int) -> None:
     for name, size in flags.items():
         if size % parts:
