@@ -1,5 +1,6 @@
 import pytest
 
+from te_cgemm._src.cluster.devices import take_alone
 from te_cgemm._src.cluster.gpus import Claim, assign, has_nvlink, visible_gpus
 from te_cgemm.errors import UsageError
 
@@ -59,3 +60,15 @@ def test_nvlink_must_join_every_pair(monkeypatch, rows, expected):
         "te_cgemm._src.cluster.gpus._nvidia_smi", lambda *_: table + "  NV#  = Connection over # NVLinks\n"
     )
     assert has_nvlink() is expected
+
+
+def test_without_nvidia_smi_the_device_files_count_and_explicit_ids_are_kept(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("te_cgemm._src.cluster.gpus._nvidia_smi", lambda *_: "")
+    monkeypatch.setattr("glob.glob", lambda _: ["/dev/nvidia5", "/dev/nvidia4"])
+    assert visible_gpus() == ["/dev/nvidia4", "/dev/nvidia5"]
+    monkeypatch.setattr("glob.glob", lambda _: [])
+    settings = {}
+    monkeypatch.setattr("jax.config.update", settings.__setitem__)
+    take_alone([3], None)
+    assert settings["jax_cuda_visible_devices"] == "3"

@@ -58,8 +58,7 @@ class Backend(abc.ABC):
     needs_order: ClassVar[bool] = False  # It cannot take a wide value in chunks.
     keeps_gather: ClassVar[bool] = False  # XLA may reuse its forward gather in the backward pass.
     applies_scales: ClassVar[bool] = False  # Those of `Gemms.factors`, to the output and the input's gradient.
-    # Beyond a saved winner, `auto` takes a backend that is preferred if it can run, and else the best that is modelled.
-    is_preferred: ClassVar[bool] = False
+    # Those for which `auto` weighs it against the others, by its `steps`.
     modelled_passes: ClassVar[tuple[str, ...]] = ()
     # What becomes of its transfers on `ImaginedLinks`, if it can run on them.
     alone: ClassVar[str] = ""
@@ -81,6 +80,11 @@ class Backend(abc.ABC):
     def is_present(cls) -> bool:
         """Whether a user here would expect it, so that `bench` tries it and a choice says why it was passed over."""
         return True
+
+    @classmethod
+    def is_preferred(cls) -> bool:
+        """Whether `auto` takes it wherever it can run and no winner is saved."""
+        return False
 
     @classmethod  # noqa: B027
     def join_job(cls) -> None:

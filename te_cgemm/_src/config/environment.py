@@ -28,6 +28,7 @@ class Variable(enum.StrEnum):
     NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
     NCCL_HOST = "NCCL_HOSTID"
     NCCL_ID_FOLDER = "NVTE_JAX_NCCL_FILE_PATH"
+    TE_TIMEOUT = "UB_TIMEOUT"
     # What our own processes tell those that they start.
     RANK = "TE_CGEMM_RANK"
     SIZE = "TE_CGEMM_SIZE"

@@ -150,7 +150,7 @@ def _automatic(call: Call) -> tuple[Choice, str]:
         if not (refused := _refusals(call, backends_in(saved))):
             return saved, "the winner of a saved benchmark"
         warnings.warn(f"The saved winner of a layer is not used{_why_not(refused)}.", stacklevel=2)
-    for each in (each for each in backends.every() if each.is_preferred):
+    for each in (each for each in backends.every() if each.is_preferred()):
         if not (against := _refusals(call, [each])):
             return everywhere(each.name, count), f"{each.name} is preferred, and can run this call{_why_not(refused)}"
         refused |= against if each.is_present() else {}

@@ -31,7 +31,8 @@ def blackwell(monkeypatch):
 
 @pytest.fixture(scope="module")
 def as_ranks():
-    """`as_ranks(mesh)` begins a job in which each device of this one process stands for a rank with an H100."""
+    """`as_ranks(mesh)` begins a job in which each device of this one process stands for a rank with an H100,
+    and in which the user has called `collective_gemm_bootstrap`."""
     import te_on_cpu
 
     with pytest.MonkeyPatch.context() as patch:
@@ -43,7 +44,7 @@ def as_ranks():
         patch.setattr(te_on_cpu, "communicators", ["started"])
 
         def begin(mesh):
-            patch.setattr(job, "_job", job.Job([], ["host"] * mesh.size))
+            patch.setattr(job, "_job", job.Job([], ["host"] * mesh.size, options={"use_ce": True}))
             return mesh
 
         yield begin

@@ -14,10 +14,11 @@ from jax.sharding import Mesh
 from layers import AG, DP, LAST, NONE, OP_SETS, RS, TP, assert_close, dense_layer, mesh_of, normal
 
 import te_cgemm as te
-from te_cgemm._src.backends.te import job, limits
+from te_cgemm._src.backends.te import job, limits, machine
 from te_cgemm._src.partition.plan import WeightsRequest, make_plan
 from te_cgemm._src.selection import choice, winners
 from te_cgemm._src.selection.picks import everywhere
+from te_cgemm._src.tools import hlo
 from te_cgemm._src.tools.check.evidence import backend_problems
 from te_cgemm.recipe import DelayedScaling, Float8CurrentScaling, MXFP8BlockScaling
 
@@ -190,8 +191,124 @@ def test_compiled_for_h100s_it_calls_tes_cuda_kernel_in_both_passes(as_ranks, mo
     with jax.set_mesh(as_ranks(mesh)), te.use_backend("te"):
         text = jax.jit(layer.step).lower(types).compile().as_text()
     assert len(re.findall('custom_call_target="te_gemm_v2_ffi"', text)) == 2
+    assert meetings_before_each_call(text) == [1, 1]
     assert not backend_problems(text, everywhere("te", 1), [op_set.forward], mesh)
     assert backend_problems(text.replace("te_gemm", "other"), everywhere("te", 1), [op_set.forward], mesh)
+
+
+def meetings_before_each_call(text):
+    """For each loop of one trip that holds a kernel of TE's, the all-reduces in it that the kernel waits for."""
+    module = hlo.parse(text.splitlines())
+
+    def meetings(each, body):
+        inner = [other for name in each.called for other in module.computations[name].values()]
+        if "all-reduce" in (other.collective for other in (each, *inner)) and not each.opcode.endswith("-done"):
+            return 1
+        return sum(meetings(body[name], body) for name in each.operands)
+
+    loops = [each for each in module.instructions() if '"known_trip_count":{"n":"1"}' in each.attributes]
+    bodies = [module.computations[each.called[0]] for each in loops]
+    return [meetings(each, body) for body in bodies for each in body.values() if each.target == "te_gemm_v2_ffi"]
+
+
+def on_h100s(as_ranks, function, *shapes_and_specs):
+    mesh = as_ranks(te.make_mesh(1, 4, devices=te.h100_devices(4)))
+    types = [
+        jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+        for shape, spec in shapes_and_specs
+    ]
+    with jax.set_mesh(mesh), te.use_backend("te"):
+        return jax.jit(function).lower(*types).compile()
+
+
+@pytest.mark.parametrize("mapped", [False, True], ids=["side_by_side", "vmap"])
+def test_like_gathers_that_nothing_orders_each_wait_for_all_peers(as_ranks, mapped):
+    def both(x, kernel):
+        def gather(x):
+            return te.dense(x, kernel, None, LAST, collective_op_set=AG)
+
+        return jax.vmap(gather)(x) if mapped else (gather(x[0]), gather(x[1]))
+
+    compiled = on_h100s(as_ranks, both, ((2, 1, 512, 256), (None, None, TP)), ((256, 512), (None, TP)))
+    assert meetings_before_each_call(compiled.as_text()) == [1] * (1 if mapped else 2)
+
+
+def test_under_remat_a_further_layer_costs_little_more_than_its_input_and_gradients(as_ranks):
+    def temporary_bytes(depth):
+        def loss(x, *kernels):
+            for up, down in zip(kernels[::2], kernels[1::2], strict=True):
+                x = jax.checkpoint(block)(x, up, down)
+            return jnp.square(x).sum()
+
+        def block(x, up, down):
+            wide = te.dense(x, up, None, LAST, collective_op_set=AG)
+            return x + te.dense(jax.nn.relu(wide), down, None, LAST, collective_op_set=RS)
+
+        kernels = [((1024, 4096), (None, TP)), ((4096, 1024), (TP,))] * depth
+        step = jax.grad(loss, range(1 + 2 * depth))
+        return on_h100s(as_ranks, step, ((1, 32768, 1024), (None, TP)), *kernels).memory_analysis().temp_size_in_bytes
+
+    one_input = 32768 // 4 * 1024 * 2
+    assert (temporary_bytes(6) - temporary_bytes(2)) / 4 <= 1.5 * one_input
+
+
+def refusal_of(tokens, hidden):
+    """Or nothing, for one all-gather GEMM under the mesh that is set."""
+    x, kernel = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((1, tokens, hidden), (hidden, 64)))
+    try:
+        with te.use_backend("te"):
+            jax.eval_shape(lambda x, kernel: te.dense(x, kernel, None, LAST, collective_op_set=AG), x, kernel)
+    except NotImplementedError as refusal:
+        return str(refusal)
+    return ""
+
+
+def test_sizes_that_userbuffers_would_get_wrong_are_refused(as_ranks):
+    with jax.set_mesh(as_ranks(mesh_of(1, 8))):
+        assert "use at most 69904" in refusal_of(69912, 8192)
+        assert "3 tokens times 8 features to be a multiple of 32" in refusal_of(24, 8)
+        assert [refusal_of(tokens, 8192) for tokens in (69904, *range(8, 8 * 15, 8))] == [""] * 15
+        assert "30 buffers are taken" in refusal_of(800, 8192)
+        assert refusal_of(8, 8192) == ""
+
+
+@pytest.mark.parametrize(
+    ("seats", "refusal"),
+    [
+        ([(0, 2, 9.0), (1, 2, 9.0)], ""),
+        ([(0, 1, 9.0), (0, 1, 9.0)], ""),
+        ([(1, 2, 9.0), (0, 2, 9.0)], "give them out in order"),
+        ([(0, 1, 8.0), (0, 1, 8.0)], "must see its peers' GPUs"),
+    ],
+)
+def test_gpus_that_te_would_mistake_are_refused(as_ranks, seats, refusal):
+    with jax.set_mesh(as_ranks(mesh_of(1, 2))):
+        job.known().seats = [job.Seat(*seat) for seat in seats]
+        assert refusal in (found := refusal_of(64, 64))
+        assert bool(found) == bool(refusal)
+
+
+def test_auto_takes_it_only_as_a_saved_winner_or_after_the_bootstrap(as_ranks, monkeypatch, tmp_path):
+    mesh, layer = as_ranks(mesh_of(2, 2)), dense_layer(AG, dtype="bfloat16")
+    job.known().options.clear()
+
+    def decide():
+        with jax.set_mesh(mesh), choice.recording_decisions() as decisions:
+            jax.eval_shape(lambda operands: layer.apply(**operands), layer.operands)
+        return decisions[0]
+
+    assert decide().forward == "ring"
+    winners.save(tmp_path / "winners", [{"call": json.loads(decide().call), "backends": [["te", "te"]]}])
+    with monkeypatch.context() as patch:
+        patch.setenv("TE_CGEMM_WINNERS", str(tmp_path / "winners"))
+        assert decide().forward == "te"
+    te.collective_gemm_bootstrap()
+    assert decide().forward == "te"
+
+
+def test_a_release_that_cannot_be_started_is_refused(monkeypatch):
+    monkeypatch.setattr("transformer_engine.__version__", "2.16.0+abc")
+    assert "2.16.0+abc cannot be started" in machine.breakage.__wrapped__()
 
 
 def test_choosing_it_leaves_the_job_as_it_was_and_running_it_fixes_the_tpsp_size(as_ranks):
@@ -200,6 +317,6 @@ def test_choosing_it_leaves_the_job_as_it_was_and_running_it_fixes_the_tpsp_size
         mesh, (4, 8), (), False, [WeightsRequest("w", AG.forward, (16, 16), 1, (None,))], jnp.dtype("bfloat16")
     )
     (strategy,) = choice.choose(plan, [te.noop_quantizer_set])
-    assert (strategy.forward.name, job.known()) == ("te", job.Job([], ["host"] * 4))
+    assert (strategy.forward.name, job.known()) == ("te", job.Job([], ["host"] * 4, options={"use_ce": True}))
     dense_layer(AG, dtype="bfloat16").verify(mesh, "auto")
     assert job.known().tpsp == 2

@@ -1,6 +1,7 @@
 """The backend "te" on real processes: agreement, bootstrap, and the commands."""
 
 import json
+import socket
 import sys
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from te_cgemm._src.selection.choice import recording_decisions
 from te_cgemm._src.backends.te import job
 te_on_cpu.answer_as_a_gpu(setattr, 90)
 def report():
+    if not job.is_asked_for():
+        te.collective_gemm_bootstrap()
     with recording_decisions() as decisions:
         dense_layer(AG, dtype="bfloat16").verify(te.make_mesh(-1, 2), "auto")
     found = [decisions[0].forward, decisions[0].reason, te_on_cpu.communicators]
@@ -33,8 +36,8 @@ def reports(jobs, count, script):
     return [json.loads((jobs.folder / f"rank{rank}").read_text()) for rank in range(count)]
 
 
-def test_the_default_check_covers_te_where_auto_would_take_it(jobs):
-    job = jobs.start(*CLI, "run", "-n", 4, ON_CPU, "check", "--json", **ENV).wait(400)
+def test_check_proves_te_on_four_ranks(jobs):
+    job = jobs.start(*CLI, "run", "-n", 4, ON_CPU, "check", "--backend", "te", "--json", **ENV).wait(400)
     assert job.status == 0, job.text
     cases = json.loads(job.stdout.replace("[rank 0] ", ""))["cases"]
     assert [case["ok"] for case in cases if case["backend"] == "te"] == [True] * 3
@@ -48,6 +51,7 @@ def test_bench_times_te_beside_the_others(jobs):
 
 def test_te_starts_once_with_our_ranks_its_options_and_a_private_folder_for_each_group(jobs):
     script = "te.initialize(); te.collective_gemm_bootstrap(num_max_streams=5, use_ce=False); report(); report()"
+    script += "; assert int(os.environ['UB_TIMEOUT']) > 10**6"
     found = reports(jobs, 4, script)
     assert [backend for backend, _, _ in found] == ["te"] * 4
     assert [[call[:-1] for call in calls] for _, _, calls in found] == [
@@ -56,6 +60,15 @@ def test_te_starts_once_with_our_ranks_its_options_and_a_private_folder_for_each
     folders = [calls[0][-1] for _, _, calls in found]
     assert folders[0] == folders[1] != folders[2] == folders[3]
     assert not any(Path(folder).exists() for folder in folders)
+
+
+def test_a_second_job_on_the_host_is_refused_on_all_ranks(jobs):
+    (jobs.folder / "script.py").write_text(PRELUDE + "te.initialize(); report()")
+    with socket.socket(socket.AF_UNIX) as other_job:
+        other_job.bind("\0te_cgemm-userbuffers")
+        job = jobs.run(*CLI, "run", "-n", 2, "script.py", **ENV)
+    assert job.status == 1
+    assert all(f"[rank {rank}] NotImplementedError: Another job" in job.stderr for rank in (0, 1)), job.text
 
 
 def test_one_rank_without_nvlink_puts_all_on_the_ring(jobs):
@@ -127,7 +140,7 @@ def test_by_name_in_a_job_that_was_never_surveyed_all_ranks_learn_of_one_ranks_p
 from te_cgemm._src.backends.te.backend import TransformerEngine
 TransformerEngine.join_job = lambda: None  # As when the user calls jax.distributed.initialize.
 job._device_problems = lambda: ["there is no NVLink"] * (jax.process_index() == 1)
-te.initialize(); report()
+te.initialize()
 assert job.known() is None
 try:
     dense_layer(AG, dtype="bfloat16").verify(te.make_mesh(), "te")

@@ -12,7 +12,9 @@ from typing import Any
 
 import jax
 
-from te_cgemm._src.backends.te import machine
+from te_cgemm._src.backends.te import machine, userbuffers
+from te_cgemm._src.backends.te.userbuffers import Chunk, Seat
+from te_cgemm._src.cluster import gpus
 from te_cgemm._src.cluster.exchange import all_gather
 from te_cgemm._src.config.environment import Variable
 
@@ -21,7 +23,9 @@ from te_cgemm._src.config.environment import Variable
 class Job:
     problems: list[str]  # Of any rank, so that all decide alike.
     hosts: list[str]
-    options: dict[str, Any] = field(default_factory=dict)
+    seats: list[Seat] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)  # Empty until the user calls `collective_gemm_bootstrap`.
+    chunks: set[Chunk] = field(default_factory=set)  # Of the calls that have run on this backend.
     tpsp: int | None = None  # Fixed by the first call that runs on this backend.
     started_on: threading.Thread | None = None
 
@@ -31,30 +35,47 @@ _job: Job | None = None
 
 def known() -> Job | None:
     """As far as it can be told without asking another rank. This changes nothing."""
-    return _job or (_job_of([(socket.gethostname(), _own_problems())]) if jax.process_count() == 1 else None)
+    return _job or (_job_of([_own_answer()]) if jax.process_count() == 1 else None)
+
+
+def is_asked_for() -> bool:
+    return bool(_job and _job.options)
 
 
 def survey() -> Job:
     """All ranks must make the first call."""
     global _job
-    _job = _job or _job_of(all_gather("te", [socket.gethostname(), _own_problems()]))
+    _job = _job or _job_of(all_gather("te", _own_answer()))
     return _job
 
 
-def claim(tpsp: int, devices: int) -> None:
+def claim(tpsp: int, devices: int, chunk: Chunk) -> None:
     """For a call that runs on TE. From here on, one with another TPSP size is refused."""
     if problems := start_problems(survey(), tpsp, devices):
         raise NotImplementedError(f'The backend "te" cannot run this call: {"; ".join(problems)}. Or use "auto".')
     survey().tpsp = tpsp
+    survey().chunks.add(chunk)
 
 
-def _job_of(answers: Sequence[tuple[str, list[str]]]) -> Job:
+def _own_answer() -> tuple[str, list[str], Seat | None]:
+    return socket.gethostname(), _own_problems(), None if _own_problems() else _own_seat()
+
+
+@functools.cache
+def _own_seat() -> Seat | None:
+    if not (capabilities := gpus.compute_capabilities()):
+        return None
+    return Seat(jax.local_devices()[0].local_hardware_id, len(gpus.visible_gpus()), min(capabilities))
+
+
+def _job_of(answers: Sequence[tuple[str, list[str], Seat | None]]) -> Job:
     ranks_by_problem: dict[str, list[int]] = {}
-    for rank, (_, problems) in enumerate(answers):
+    for rank, (_, problems, _) in enumerate(answers):
         for problem in problems:
             ranks_by_problem.setdefault(problem, []).append(rank)
     texts = [text if len(on) == len(answers) else f"on rank {on[0]}, {text}" for text, on in ranks_by_problem.items()]
-    return Job(texts, [host for host, _ in answers])
+    seats = [Seat(*seat) for *_, seat in answers if seat]
+    return Job(texts, [host for host, *_ in answers], seats if len(seats) == len(answers) else [])
 
 
 @functools.cache
@@ -67,7 +88,7 @@ def _own_problems() -> list[str]:
     if problems:
         return problems  # Importing TE takes seconds.
     if machine.breakage():
-        warnings.warn(f"{machine.breakage()}. Until then, te_cgemm uses its own ring.", stacklevel=2)
+        warnings.warn(f"{machine.breakage()}. Until then, te_cgemm uses its own backends.", stacklevel=2)
     return machine.software_problems()
 
 
@@ -88,7 +109,7 @@ def collective_gemm_bootstrap(
     aggregate_all_gather: bool = False,
     use_cublasmp: bool = False,
 ) -> None:
-    """Set the options of the backend "te". It is optional, and where TE cannot run it changes nothing.
+    """Let `auto` take the backend "te", and set its options. Where TE cannot run, this changes nothing.
 
     Call it on all ranks, once the job is joined and before the first layer. Later it is a `RuntimeError`.
 
@@ -135,6 +156,7 @@ def start_problems(job: Job, tpsp: int, devices: int) -> list[str]:
         problems.append(f"the mesh has only {devices} of the job's {len(job.hosts)} ranks")
     if any(host != job.hosts[rank - rank % tpsp] for rank, host in enumerate(job.hosts)):
         problems.append(f"a TPSP group of {tpsp} spans hosts")
+    problems += userbuffers.seat_problems(job.seats, tpsp)
     if job.tpsp not in (None, tpsp):
         problems.append(f"TE serves one TPSP size in a process, and that is already {job.tpsp}, not {tpsp}")
     if job.started_on not in (None, threading.current_thread()):
@@ -156,6 +178,11 @@ def start(tpsp: int) -> None:
     job, rank = survey(), jax.process_index()
     if job.started_on:
         return
+    if not all(all_gather("te", job.hosts.index(job.hosts[rank]) != rank or userbuffers.reserve_host())):
+        raise NotImplementedError(
+            'Another job uses the backend "te" on this host, and TE would mix them up. Use "ring".'
+        )
+    Variable.TE_TIMEOUT.write(str(userbuffers.PATIENCE_S))
     given = Variable.NCCL_ID_FOLDER.read()
     # TE passes NCCL ids through files with fixed names, so in a shared folder two jobs would join each other.
     with tempfile.TemporaryDirectory(prefix="te_cgemm-nccl-", dir=given) as own:

@@ -16,7 +16,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
 from te_cgemm._src.backends.primitives import own_primitive
-from te_cgemm._src.backends.te import job, limits, machine
+from te_cgemm._src.backends.te import job, limits, machine, userbuffers
 from te_cgemm._src.compat.variance import reduce_scatter
 
 
@@ -64,15 +64,18 @@ def _lower(context: Any, *operands: Any, call: Product) -> Any:
     sharding = importlib.import_module("transformer_engine.jax.sharding")
     # With no DP resource, TE's re-ordering of tokens takes any batch.
     with sharding.global_shard_guard(sharding.MeshResource(tpsp_resource=call.axis)):
-        return mlir.lower_fun(partial(_on_device, call), multiple_results=False)(context, *operands)
+        in_turn = partial(userbuffers.after_all_peers, call.axis, partial(_on_device, call))
+        return mlir.lower_fun(in_turn, multiple_results=False)(context, *operands)
 
 
-def _on_device(call: Product, activation: jax.Array, weights: jax.Array, *inverse_scales: jax.Array) -> jax.Array:
+def _on_device(
+    call: Product, alpha: jax.Array, activation: jax.Array, weights: jax.Array, *inverse_scales: jax.Array
+) -> jax.Array:
     te, axis = machine.gemm_module(), call.axis
     by_block = bool(inverse_scales) and inverse_scales[0].ndim > 1
     scaling = "MXFP8_1D_SCALING" if by_block else "CURRENT_TENSOR_SCALING" if inverse_scales else "NO_SCALING"
     scales = inverse_scales or (jnp.zeros(0, jnp.float32),) * 2
-    no_bias, alpha, beta = jnp.zeros(0, jnp.bfloat16), jnp.ones(1, jnp.float32), jnp.zeros(1, jnp.float32)
+    no_bias, beta = jnp.zeros(0, jnp.bfloat16), jnp.zeros(1, jnp.float32)
     operands = (activation, scales[0], weights, scales[1], no_bias, alpha, beta)
 
     whole, narrow, wide = jax.P(None), jax.P(None, axis, None), jax.P(None, None, axis)

@@ -7,7 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from te_cgemm._src.backends.base import Call
 from te_cgemm._src.backends.te import job as jobs
+from te_cgemm._src.backends.te import userbuffers
 from te_cgemm._src.compat.meshes import concrete_mesh_of
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.partition.plan import Plan, WeightsPlan
@@ -17,7 +19,8 @@ _FP8_ALIGNMENT = 16
 _BLOCK_SCALE_TILE = 128
 
 
-def refusals(plan: Plan, quantizers: Sequence[QuantizerSet], asked_by_name: bool) -> list[str]:
+def refusals(call: Call) -> list[str]:
+    plan, asked_by_name = call.plan, call.by_name
     # No other rank is waited for here, because a function may be traced on one rank alone.
     job = jobs.known()
     if job is None and not asked_by_name:
@@ -31,8 +34,10 @@ def refusals(plan: Plan, quantizers: Sequence[QuantizerSet], asked_by_name: bool
         found.append(f"TE's collective GEMM needs bfloat16, not {min(dtypes - {'bfloat16'})}")
     if plan.reduce_in_float32 and not asked_by_name:
         found.append("TE's kernels ignore NVTE_JAX_ALL_REDUCE_IN_FP32")
-    for weights, each in zip(plan.products, quantizers, strict=True):
+    for weights, each in zip(plan.products, call.quantizers, strict=True):
         found += _shape_problems(plan, weights, each, job)
+    chunks = {userbuffers.Chunk(each.rows, each.hidden, each.in_fp8) for each in call.sizes(in_order=True)}
+    found += userbuffers.chunk_problems(sorted(chunks), job.chunks, plan.group.size)
     return list(dict.fromkeys(found))
 
 

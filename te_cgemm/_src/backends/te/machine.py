@@ -4,11 +4,13 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import re
 from typing import Any
 
 from te_cgemm._src.cluster import gpus
 from te_cgemm._src.config.environment import Variable
 
+_OLDEST = (2, 17)  # Earlier ones have the same rule, and another bootstrap.
 # We call this rule ourselves, so a release that changes it must not be called blindly.
 _PARTITION_PARAMETERS = (
     "out_dtype contracting_dims scaling_mode use_split_accumulator transpose_batch_sequence sequence_dim is_outer "
@@ -42,6 +44,9 @@ def breakage() -> str:
             f"Transformer Engine is installed but does not load ({type(error).__name__}: {error}); "
             "build it again for this JAX"
         )
+    release = importlib.import_module("transformer_engine").__version__
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST:
+        return f"Transformer Engine {release} cannot be started by te_cgemm; install transformer-engine 2.21"
     if list(parameters) != _PARTITION_PARAMETERS.split():
         return "this release of Transformer Engine has another GEMM interface; install transformer-engine 2.21"
     return ""
