@@ -44,6 +44,14 @@ class Backend:
     def adopt(self, mesh):
         return mesh
 
+    def hidden(self, size):
+        return size + -size % self.hidden_multiple
+
+    def dense_layer(self, op_set, tokens=(4, 24)):
+        """With unsplit features that suit any number of tokens."""
+        widths = (self.hidden(48), 72) if op_set is AG else (48, self.hidden(72))
+        return dense_layer(op_set, tokens, widths[:1], widths[1:], self.dtypes[0])
+
     def verify(self, layer, dp, tpsp, **options):
         compiled = layer.verify(self.adopt(mesh_of(dp, tpsp, **options)), self.name)
         assert f"te_cgemm.{self.name}." in compiled.as_text()
@@ -60,8 +68,9 @@ def mean_of_two_trips(function):
 
 @pytest.fixture(params=[*OP_SETS, "mlp"])
 def layer(request, backend):
-    dtype = backend.dtypes[0]
-    return mlp_layer(dtype=dtype) if request.param == "mlp" else dense_layer(OP_SETS[request.param], dtype=dtype)
+    if request.param == "mlp":
+        return mlp_layer(hidden=backend.hidden(40), dtype=backend.dtypes[0])
+    return backend.dense_layer(OP_SETS[request.param])
 
 
 @each_op
@@ -99,7 +108,7 @@ def test_any_mesh_shape_and_dtype_matches_the_oracle(backend, data):
 @each_mesh_type
 @pytest.mark.parametrize("tokens", [(1, 1), (2, 7), (1,)], ids=str)
 def test_a_sequence_that_tpsp_does_not_divide(backend, op_set, explicit, tokens):
-    backend.verify(dense_layer(op_set, tokens, dtype=backend.dtypes[0]), 2, 4, explicit=explicit)
+    backend.verify(backend.dense_layer(op_set, tokens), 2, 4, explicit=explicit)
 
 
 @each_op

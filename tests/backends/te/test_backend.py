@@ -81,7 +81,7 @@ def test_flax_layers_run_on_it(as_ranks):
 # The shapes of x and the kernel on a mesh of 2 x 2, the dtype, the recipe, and a part of our refusal.
 CALLS = {
     "bfloat16": ((4, 6, 16), 48, "bfloat16", None, None),
-    "a batch that dp does not divide on a device": ((6, 6, 16), 48, "bfloat16", None, None),
+    "a batch that dp does not divide on a device": ((6, 6, 32), 64, "bfloat16", None, None),
     "a sequence that tpsp does not divide": ((4, 65, 16), 48, "bfloat16", None, None),
     "float16": ((4, 6, 16), 48, "float16", None, "needs bfloat16, not float16"),
     "float32": ((4, 6, 16), 48, "float32", None, "needs bfloat16, not float32"),

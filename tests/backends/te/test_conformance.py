@@ -9,6 +9,6 @@ pytestmark = pytest.mark.te
 
 @pytest.fixture(scope="module")
 def backend(as_ranks):
-    transformer_engine = Backend("te", ("bfloat16",), takes_any_devices=False, hidden_multiple=8)
+    transformer_engine = Backend("te", ("bfloat16",), takes_any_devices=False, hidden_multiple=32)
     transformer_engine.adopt = as_ranks
     return transformer_engine
