@@ -90,7 +90,14 @@ def main(
                     break
 
 
+def hide_abandoned_reads(ignored: "sys.UnraisableHookArgs") -> None:
+    """When a restore fails, each of Orbax's other reads would end in a traceback."""
+    if str(ignored.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(ignored)
+
+
 if __name__ == "__main__":
+    sys.unraisablehook = hide_abandoned_reads
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command(help=__doc__)(main)
     try:

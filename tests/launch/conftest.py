@@ -6,6 +6,10 @@ from jobs import ROOT, missing, program
 from slurm import one_node_cluster
 
 LAUNCHERS = ROOT / "launchers"
+# `sbatch --wait` asks ever more rarely, and so can be half a minute late.
+SBATCH_AND_WAIT = """id=$(sbatch --parsable "$@") || exit
+while [ -n "$(squeue --noheader --jobs "$id")" ]; do sleep 0.3; done
+scontrol show job "$id" | grep -q JobState=COMPLETED"""
 
 
 @pytest.fixture(scope="session")
@@ -32,9 +36,8 @@ def launch(request, jobs):
         files = ["--output", jobs.folder / "slurm.out", "--error", jobs.folder / "slurm.err"]
 
         def submit(*command):
-            job = jobs.start(
-                "sbatch", "--wait", "--ntasks", 2, *files, LAUNCHERS / "slurm.sbatch", *command, SLURM_CONF=conf
-            )
+            arguments = ["--ntasks", 2, *files, LAUNCHERS / "slurm.sbatch", *command]
+            job = jobs.start("sh", "-c", SBATCH_AND_WAIT, "sh", *arguments, SLURM_CONF=conf)
             job.stdout_path, job.stderr_path = files[1::2]
             return job
 

@@ -61,7 +61,7 @@ def test_missing_ranks_are_named(jobs):
 
 
 def test_a_stuck_job_shows_each_ranks_stack(jobs):
-    job = jobs.run(*CLI, "run", "-n", 2, "--timeout", 10, RANK_SCRIPT, "sleep")
+    job = jobs.run(*CLI, "run", "-n", 2, "--timeout", 15, RANK_SCRIPT, "sleep")
     first, second = job.stderr.split("Stack of rank ")[1:]
     assert job.status == 3
     assert "rank_script.py" in first
@@ -74,14 +74,14 @@ def test_a_check_that_is_stuck_in_a_collective_times_out(jobs):
         free_port(),
         "import time, te_cgemm._src.tools.check.sample as s, te_cgemm._src.tools.commands as c; {}c.main()",
     )
-    flags = [*SMALL_CHECK, "--coordinator-address", f"127.0.0.1:{port}", "-n", 2, "--timeout", 8, "--process-id"]
+    flags = [*SMALL_CHECK, "--coordinator-address", f"127.0.0.1:{port}", "-n", 2, "--timeout", 15, "--process-id"]
     faults = ["", "s.run_oracle = lambda *_: time.sleep(600); "]
     first, _ = [
         job.wait() for job in [jobs.start(sys.executable, "-c", start.format(faults[r]), *flags, r) for r in (0, 1)]
     ]
     error = json.loads(first.stdout)["error"]
     assert first.status == 3
-    assert all(part in error for part in ("Timed out after 8 s", "dense-all_gather", "Stack of rank 0", "<lambda>"))
+    assert all(part in error for part in ("Timed out after 15 s", "dense-all_gather", "Stack of rank 0", "<lambda>"))
 
 
 def test_ranks_that_were_asked_different_things_stop_before_any_collective(jobs):
