@@ -11,6 +11,7 @@ import optax
 import orbax.checkpoint as ocp
 import typer
 from flax import linen as nn
+from jax.experimental.multihost_utils import broadcast_one_to_all
 
 import te_cgemm as te
 from te_cgemm.models.gpt import RULES, Gpt
@@ -55,6 +56,20 @@ def read_tokens(path: Path) -> np.ndarray:
     return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
 
 
+def tokens_from_rank_0(path: Path) -> np.ndarray:
+    """Ranks that all read one pipe would each get a part of it."""
+    tokens = read_tokens(path) if jax.process_index() == 0 else np.zeros(0, np.int32)
+    return np.asarray(broadcast_one_to_all(np.resize(tokens, int(broadcast_one_to_all(len(tokens))))))
+
+
+def restore(saver: ocp.CheckpointManager, step: int, like: Tree) -> Tree:
+    try:
+        return saver.restore(step, args=ocp.args.StandardRestore(like))
+    except Exception as error:  # Orbax raises many kinds.
+        remedy = "Give the --recipe that it was saved with, or another --checkpoints"
+        raise typer.BadParameter(f"Cannot read step {step}: {ascii(error)[:200]}. {remedy}.") from None
+
+
 def windows(tokens: np.ndarray, steps: range) -> Iterator[Tree]:
     """A step's batch depends on its number alone, so a resumed run sees what the first would have."""
     length = MODEL.shapes.sequence
@@ -72,8 +87,8 @@ def main(
         Path | None, typer.Option(help="Resume from this folder, and save there at the end.")
     ] = None,
 ) -> None:
-    tokens = read_tokens(text_file)
     te.initialize()
+    tokens = tokens_from_rank_0(text_file)
     mesh = te.make_mesh(fsdp=1)
     if MODEL.shapes.heads % mesh.size:
         raise typer.BadParameter(f"The model has {MODEL.shapes.heads} heads. Use a number of GPUs that divides that.")
@@ -89,7 +104,7 @@ def main(
         state = jax.jit(initial_state, out_shardings=whole)()
     with ocp.CheckpointManager(checkpoints.resolve()) if checkpoints else contextlib.nullcontext() as saver:
         if done := (saver and saver.latest_step()) or 0:
-            state = saver.restore(done, args=ocp.args.StandardRestore(state))
+            state = restore(saver, done, state)
         for step, batch in enumerate(te.shard_batches(windows(tokens, range(done, steps)), mesh), done + 1):
             with on_mesh():
                 state, loss = step_once(state, batch)

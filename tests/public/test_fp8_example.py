@@ -38,3 +38,14 @@ def test_a_file_that_is_no_text_is_refused(jobs, content, cause):
     (jobs.folder / "text").write_bytes(content)
     job = jobs.run(sys.executable, TRAIN, "text", COLUMNS="200")
     assert (job.status, cause in job.stderr) == (2, True), job.text
+
+
+def test_ranks_share_a_pipe_and_another_recipes_checkpoint_is_refused(jobs):
+    command = [TRAIN, ROOT / "README.md", "--recipe", "off", "--steps", 1]
+    alone = jobs.run(sys.executable, *command)
+    piped = [*CLI, "run", "-n", 2, TRAIN, "/dev/fd/3", *command[2:], "--checkpoints", "saved"]
+    job = jobs.run("bash", "-c", 'exec "$@" 3< <(cat "$0")', command[1], *piped)
+    assert job.status == 0, job.text
+    assert float(job.stdout.split()[-1]) == pytest.approx(float(alone.stdout.split()[-1]), abs=2e-3)
+    job = jobs.run(sys.executable, *command[:2], "--checkpoints", "saved", COLUMNS="400")
+    assert (job.status, "Traceback" in job.stderr, "Give the --recipe" in job.stderr) == (2, False, True), job.text
