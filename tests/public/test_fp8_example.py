@@ -16,9 +16,8 @@ def test_both_recipes_end_within_two_percent_of_bfloat16(jobs):
     (jobs.folder / "text").write_text("".join(topics.values()), encoding="utf-8")
 
     def losses(recipe, first, last):
-        job = jobs.run(
-            *CLI, "run", "-n", 2, TRAIN, "text", "--recipe", recipe, "--steps", last, "--checkpoints", recipe
-        )
+        flags = ["--recipe", recipe, "--steps", last, "--checkpoints", recipe]
+        job = jobs.start(*CLI, "run", "-n", 2, TRAIN, "text", *flags).wait(400)
         assert (job.status, "FP8 state is not" in job.stderr) == (0, False), job.text
         steps, values = np.array(re.findall(r"step (\d+) loss (\S+)", job.stdout), float).T
         assert list(steps) == list(range(first, last + 1))
