@@ -58,6 +58,16 @@ def test_a_short_batch_is_never_dropped_silently(mesh):
         list(te.shard_batches(batches_of(ROWS, 4), mesh))
 
 
+def test_a_batch_needs_one_number_of_rows(mesh):
+    for batch, specs, cause in (
+        (ROWS, P(None, TP), "No leaf .* Start an array's spec with a mesh axis"),
+        ({"step": 3}, None, "No leaf .* Give it an array"),
+        ((ROWS[:2], ROWS[:4]), None, r"have \[2, 4\] rows"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            next(te.shard_batches([batch], mesh, specs))
+
+
 def test_each_process_gives_its_own_rows_and_some_run_out_first(mesh):
     def own(last):
         rows = ROWS[:6] if jax.process_index() < 2 else ROWS[6:9]

@@ -111,7 +111,10 @@ class _Placer:
 
     def rows(self, batch: Any) -> int:
         lengths = {len(leaf) for leaf, spec in self._leaves(batch) if self._has_rows(leaf, spec)}
-        if len(lengths) != 1:
+        if not lengths:
+            remedy = "Give it an array" if self.default_specs else "Start an array's spec with a mesh axis"
+            raise ValueError(f"No leaf of the batch is split by row. {remedy}.")
+        if len(lengths) > 1:
             raise ValueError(f"The leaves that are split by row have {sorted(lengths)} rows. Give them all one number.")
         return lengths.pop()
 
