@@ -7,6 +7,8 @@ from . import sharding as sharding
 from ._src.backends.te.job import collective_gemm_bootstrap as collective_gemm_bootstrap
 from ._src.config.contexts import MeshResource as MeshResource
 from ._src.config.contexts import global_shard_guard as global_shard_guard
+from ._src.config.hardware import Hardware as Hardware
+from ._src.config.xla import compiler_options as compiler_options
 from ._src.data.batches import shard_batches as shard_batches
 from ._src.data.shards import from_local_shards as from_local_shards
 from ._src.data.shards import local_shards as local_shards
@@ -34,10 +36,8 @@ from ._src.partition.collectives import CollectiveOpSet as CollectiveOpSet
 from ._src.partition.collectives import noop_collective_op_set as noop_collective_op_set
 from ._src.partition.mesh import make_mesh as make_mesh
 from ._src.selection.choice import use_backend as use_backend
-from ._src.selection.cost import Hardware as Hardware
 from ._src.tools.check.gradients import check_gradients as check_gradients
 from ._src.tools.explain.function import explain as explain
-from ._src.tools.explain.target import compiler_options as compiler_options
 from ._src.tools.explain.target import h100_devices as h100_devices
 
 __version__: str

@@ -3,6 +3,6 @@ from conformance import *  # noqa: F403
 from conformance import Backend
 
 
-@pytest.fixture(scope="module", params=["ring", "ring-bulk", "xla"])
+@pytest.fixture(scope="module", params=["ring", "ring-bulk", "xla", "xla-early"])
 def backend(request):
     return Backend(request.param)

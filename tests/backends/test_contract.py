@@ -57,7 +57,7 @@ def test_doctor_works_when_jax_does_not(jobs):
     report = json.loads(jobs.run(*CLI, "doctor", "--json", PYTHONPATH=str(jobs.folder)).stdout)
     assert [(each["usable"], "too new" in each["reason"]) for each in report["backends"].values()] == [
         (False, True)
-    ] * 5
+    ] * 6
 
 
 @pytest.fixture

@@ -47,8 +47,9 @@ def on_one_device(recipe):
         ("ring", {"dp": 2, "tpsp": 4}),
         ("ring-bulk", {"dp": 1, "tpsp": 2, "fsdp": 2}),
         ("xla", {"dp": 2, "tpsp": 2, "explicit": True}),
+        pytest.param("xla-early", {"dp": 2, "tpsp": 2, "fsdp": 2}, marks=pytest.mark.sweep),
     ],
-    ids=["ring", "ring-bulk", "xla"],
+    ids=["ring", "ring-bulk", "xla", "xla-early"],
 )
 def test_results_and_state_do_not_depend_on_the_mesh(recipe, op_set, backend, mesh):
     expected = on_one_device(recipe)

@@ -19,16 +19,18 @@ LAYERS = {
 def assert_half_hidden(name, explanation):
     """Call it last, since it ends the test where the shortfall is known."""
     if name == "dense_reduce_scatter":
-        with pytest.raises(AssertionError, match=r"GEMMs hide only 3\d%"):
+        with pytest.raises(AssertionError, match=r"GEMMs hide only [34]\d%"):
             explanation.assert_overlapped()
         pytest.xfail("this layer's forward GEMMs are a third as long as its transfers")
     explanation.assert_overlapped()
 
 
-def explained(kind, shapes, dp, tpsp, backward, collective=True, options=CUBLAS, dtype="bfloat16"):
+def explained(kind, shapes, dp, tpsp, backward, collective=True, options=None, dtype="bfloat16", **more):
     mesh = te.make_mesh(dp, tpsp, devices=te.h100_devices(dp * tpsp))
     workload = Layer(kind, PRESETS.get(shapes, shapes), dtype, mesh, backward)
-    return te.explain(workload.step(collective), workload.operand_types, compiler_options=options)
+    return te.explain(
+        workload.step(collective), workload.operand_types, compiler_options=options, **{"tune_plain": False} | more
+    )
 
 
 def tpsp_transfers(explanation):

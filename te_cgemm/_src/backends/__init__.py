@@ -9,12 +9,13 @@ if TYPE_CHECKING:
 
 AUTO = "auto"
 PLAIN = "xla"  # It hides nothing, and is what the others must beat.
-PORTABLE = "ring"  # What `auto` takes on a device that it has no model of.
+PORTABLE = "ring"  # It runs on any device, and is what `auto` takes on a CPU.
 LEFT_TO_XLA = "left to XLA"  # How the reason begins for a call that gets no backend at all.
 LISTED = {
     PORTABLE: f"{__name__}.ring.backend:Ring",
     "ring-bulk": f"{__name__}.ring.bulk:Bulk",
     PLAIN: f"{__name__}.xla:Xla",
+    "xla-early": f"{__name__}.early:Early",
     "te": f"{__name__}.te.backend:TransformerEngine",
     "fused": f"{__name__}.fused.backend:Fused",
 }

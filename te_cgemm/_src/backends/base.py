@@ -13,7 +13,7 @@ matter, so the ring leaves it as its t chunks.
 """
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -37,6 +37,13 @@ PASSES: tuple[str, ...] = ("forward", "backward")
 LEFT_OUT, LOOPED_BACK = "left out", "looped back"
 
 
+def after(value: Any, event: Any) -> Any:
+    """`value`, but not before `event` is ready. XLA drops from a lone barrier what is not read after it."""
+    for _ in range(0 if event is None else 2):
+        value, _ = jax.lax.optimization_barrier((value, event))
+    return value
+
+
 @dataclass(frozen=True)
 class Call:
     """A layer's call, as a backend is asked about it."""
@@ -57,6 +64,7 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     needs_order: ClassVar[bool] = False  # It cannot take a wide value in chunks.
     keeps_gather: ClassVar[bool] = False  # XLA may reuse its forward gather in the backward pass.
+    sums_itself: ClassVar[bool] = False  # It returns the weights' gradient as `summed` gives it.
     applies_scales: ClassVar[bool] = False  # Those of `Gemms.factors`, to the output and the input's gradient.
     # Those for which `auto` weighs it against the others, by its `steps`.
     modelled_passes: ClassVar[tuple[str, ...]] = ()
@@ -70,6 +78,8 @@ class Backend(abc.ABC):
     gemms: Gemms
     links: Links
     tuning: Tuning = ()
+    cover: Any = None  # In a relay's backward pass, it is ready once a GEMM that can hide a transfer has run.
+    summed: Callable[[jax.Array], Any] = jnp.asarray  # From this device's term of the weights' gradient to the sums.
 
     @classmethod
     def state(cls) -> tuple[bool, str]:
@@ -153,7 +163,7 @@ class Backend(abc.ABC):
     def pinned(self, grads: Any) -> Any:
         """A reduce-scatter's gradients. Unfenced, XLA puts the weights' off until a later transfer needs cover, and the
         gathered dy stays in memory."""
-        return grads if self.plan.defers_weights_grad else jax.lax.optimization_barrier(grads)
+        return grads if self.plan.in_relay else jax.lax.optimization_barrier(grads)
 
     @property
     def partial_dtype(self) -> Any:

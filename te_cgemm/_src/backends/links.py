@@ -1,8 +1,9 @@
 """The transfers that backends make within a TPSP group."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
+import jax.numpy as jnp
 
 from te_cgemm._src.compat.variance import reduce_scatter
 from te_cgemm._src.partition.plan import Group
@@ -27,6 +28,22 @@ class Links:
 
     def scatter(self, partial: jax.Array, dim: int) -> jax.Array:
         return reduce_scatter(partial, self.group.axes, dim)
+
+
+@dataclass(frozen=True)
+class NoLinks(Links):
+    """Those of a device that has no mesh."""
+
+    group: Group = field(default_factory=lambda: Group((), 1, (), (0,)))
+
+    def rank(self) -> jax.Array:
+        return jnp.int32(0)
+
+    def gather(self, chunk: jax.Array, dim: int) -> jax.Array:
+        return chunk
+
+    def scatter(self, partial: jax.Array, dim: int) -> jax.Array:
+        return partial
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,9 @@ class Step(NamedTuple):
 
     kernels: Sequence[Work]
     sent: int | None = None
+    in_pairs: bool = False  # Each device sends to one other. Otherwise it is a collective.
+    weights_grad: int = 0  # The bytes of one that is complete after this step, but for its sum over DP.
+    hides_sum: bool = False  # That sum runs beside this step.
 
 
 @dataclass(frozen=True)
@@ -67,9 +70,14 @@ class Sizes:
         entries = rows * (self.hidden + self.features) + self.hidden * self.features
         return Work(entries * self.operand_size, 2 * rows * self.hidden * self.features, 8 if self.in_fp8 else 16)
 
+    @property
+    def weights_grad(self) -> Step:
+        """Marks the point at which it is complete."""
+        return Step([], weights_grad=self.hidden * self.features * self.itemsize)
+
     def copy(self, width: int) -> Work:
         return Work(2 * self.rows * width * self.itemsize)
 
     def ring(self, kernels: Sequence[Work], gathered: bool) -> list[Step]:
         """`kernels` for each chunk, beside the transfer of the next."""
-        return [Step(kernels, self.chunk_bytes(gathered))] * (self.ranks - 1) + [Step(kernels)]
+        return [Step(kernels, self.chunk_bytes(gathered), in_pairs=True)] * (self.ranks - 1) + [Step(kernels)]

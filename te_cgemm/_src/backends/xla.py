@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 from jax.lax import optimization_barrier as fence
 
-from te_cgemm._src.backends.base import GATHERS, PASSES, SCATTERS, Backend, Footprint, Wide
+from te_cgemm._src.backends.base import GATHERS, PASSES, SCATTERS, Backend, Footprint, Wide, after
 from te_cgemm._src.backends.work import Sizes, Step
 from te_cgemm._src.partition.mesh import AnyMesh
 
@@ -19,14 +19,17 @@ class Xla(Backend):
 
     @classmethod
     def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
-        # A plain collective along the sequence needs that dim outermost.
-        transpose = Step([sizes.copy(sizes.ranks * min(sizes.hidden, sizes.features))] * sizes.has_outer_dim)
-        gemm = Step([sizes.gemm(sizes.ranks)])
-        collective = [Step([], sizes.collective_bytes(gathered=sizes.gathers or backward)), transpose]
+        collective, transpose, gemm = cls.parts(sizes, gathered=sizes.gathers or backward)
         if not (backward and sizes.gathers):
-            return collective + [gemm] * (1 + backward)
+            return [collective, transpose, gemm, *[gemm, sizes.weights_grad] * backward]
         scattering = gemm._replace(sent=sizes.collective_bytes(gathered=False))
-        return [gemm, scattering, transpose, *collective * (not reuses_gather)]
+        return [gemm, scattering, transpose, *[collective, transpose] * (not reuses_gather), sizes.weights_grad]
+
+    @staticmethod
+    def parts(sizes: Sizes, gathered: bool) -> tuple[Step, Step, Step]:
+        """A collective, the transpose that puts the sequence outermost for it, and a GEMM."""
+        transpose = Step([sizes.copy(sizes.ranks * min(sizes.hidden, sizes.features))] * sizes.has_outer_dim)
+        return Step([], sizes.collective_bytes(gathered)), transpose, Step([sizes.gemm(sizes.ranks)])
 
     @classmethod
     def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
@@ -43,7 +46,7 @@ class Xla(Backend):
         return grads_beside_collectives(self, x, weights, self._arranged(dy[0]), self._dim)
 
     def gemm_scatter_grads(self, x: Wide, weights: jax.Array, dy: jax.Array) -> tuple[Wide, jax.Array]:
-        dy = self.links.gather(dy, self._dim)
+        dy = after(self.links.gather(dy, self._dim), self.cover)
         dx = self._restored(self.gemms.input_grad(dy, weights, self.plan.dtype))
         return (dx,), self.gemms.weights_grad(self._arranged(x[0]), dy, self.partial_dtype)
 

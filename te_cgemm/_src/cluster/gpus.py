@@ -47,9 +47,13 @@ def compute_capabilities() -> set[float]:
 
 
 def has_nvlink() -> bool:
-    """Between every pair of this host's GPUs. A bridge joins only two of them."""
+    return bool(nvlink_between_all())
+
+
+def nvlink_between_all() -> bool | None:
+    """Of this host's GPUs, if two or more can be seen. A bridge joins only two of them."""
     rows = [line.split()[1:] for line in _nvidia_smi("topo", "-m").splitlines() if re.match(r"GPU\d+\s", line)]
-    return len(rows) > 1 and all(re.fullmatch(r"X|NV\d+", cell) for row in rows for cell in row[: len(rows)])
+    return all(re.fullmatch(r"X|NV\d+", cell) for row in rows for cell in row[: len(rows)]) if len(rows) > 1 else None
 
 
 def jax_has_cuda() -> bool:

@@ -18,7 +18,7 @@ import jaxlib
 
 import te_cgemm
 from te_cgemm._src import backends
-from te_cgemm._src.cluster import devices, gpus
+from te_cgemm._src.cluster import devices, gpus, nvlink
 from te_cgemm._src.compat import runtime
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import UsageError
@@ -127,6 +127,8 @@ def join(
             _guard = Guard(rank, setup, {"listener_fd": listener.fileno() if listener else None, "json_fd": json_fd})
         _guard.set_deadline(*min(filter(None, [(timeout, f"Timed out after {timeout:g} s"), _time_left_for_the_job()])))
         _start_jax(placement, claim, _guard.wait_for_start())
+        if claim.visible:
+            nvlink.survey()
         for backend in backends.every():
             backend.join_job()
     _guard.set_deadline(*_time_left_for_the_job() or (None, ""))

@@ -8,16 +8,19 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
+from te_cgemm._src.compat.variance import varying_axes
 from te_cgemm._src.fp8.limits import require_blocks_in_shards
 from te_cgemm._src.fp8.uses import shared
 from te_cgemm._src.linear.activation import Activation, Function
 from te_cgemm._src.linear.projection import Projection
+from te_cgemm._src.linear.relay import Baton, relay_for
 from te_cgemm._src.linear.rule import Product, multiply
-from te_cgemm._src.linear.sharded import Biases, Quantizers, add_bias, run_on_shards
+from te_cgemm._src.linear.sharded import Biases, Quantizers, Results, add_bias, run_on_shards
 from te_cgemm._src.partition.layout import constrain, impose, without
 from te_cgemm._src.partition.plan import Plan
 from te_cgemm._src.partition.weights import Weights, split_features
 from te_cgemm._src.selection.choice import Strategy, choose
+from te_cgemm._src.selection.known import has_own_stream
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,28 @@ class Joint:
 
 
 def run(plan: Plan, x: jax.Array, projections: Sequence[Projection], joint: Joint | None = None) -> list[jax.Array]:
-    """The results of the projections that make up the plan's last product."""
+    """The results of the projections that make up the plan's last product, or none if plain dots are best."""
     mesh, quantizers, last = plan.mesh, [each.quantizers for each in projections], plan.products[-1]
     require_blocks_in_shards(plan, quantizers)
-    strategies = choose(plan, quantizers[: len(plan.products)])
+    biases = [each.bias for each in projections]
+    relay = relay_for(plan, (x, biases, [each.weights for each in projections]))
+    plan = replace(plan, in_relay=bool(relay), sums_apart=has_own_stream(plan.dp_axes, mesh))
+    # A plain dot has no part in a relay, no use for gathered weights, and no place in a user's shard_map.
+    is_bound = (
+        relay or mesh.manual_axes or any(each.quantizers or each.weights.gathered is not None for each in projections)
+    )
+    if not (strategies := choose(plan, quantizers[: len(plan.products)], may_decline=not is_bound)):
+        return []
     # The plan's layout, since the named one may have the sequence whole, which would gather it once more.
     x = constrain(x, projections[0].settings.input_layout and plan.input_layout(plan.weights[0]), mesh)
-    weights = [each.weights.for_input(x, each.weights_layout, mesh) for each in projections]
-    results = _collective(strategies, joint, x, weights, [each.bias for each in projections], quantizers)
+    # The plan imposes its own layout anyway, and a scan would save a copy of weights that have a constraint.
+    weights = [
+        each.weights.for_input(x, None if each.weights_layout == planned.layout else each.weights_layout, mesh)
+        for each, planned in zip(projections, plan.weights, strict=True)
+    ]
+    results, baton = _collective(strategies, joint, x, weights, biases, quantizers, relay and relay.baton)
+    if relay:
+        relay.baton = baton
     # Heads that were split apart are made whole: XLA gives attention a wrong key gradient when it does that by itself.
     outputs = [
         impose(y, without(plan.output_layout(each), plan.group.axes), mesh) if each.splits_heads_apart else y
@@ -55,24 +72,27 @@ def run(plan: Plan, x: jax.Array, projections: Sequence[Projection], joint: Join
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _collective(strategies: tuple[Strategy, ...], joint: Joint | None, *operands: Any) -> tuple[jax.Array, ...]:
+def _collective(strategies: tuple[Strategy, ...], joint: Joint | None, *operands: Any) -> Results:
     plan = strategies[0].forward.plan
     products = [Product(*each) for each in zip(strategies, plan.products, strict=True)]
 
-    def body(x: jax.Array, weights: tuple[Weights, ...], biases: Biases, quantizers: Quantizers) -> list[jax.Array]:
+    def body(x: jax.Array, weights: tuple[Weights, ...], biases: Biases, quantizers: Quantizers, baton: Any) -> Results:
         last, count = products[-1], len(products[-1].weights)
         value: Any = x if last.gathers else (x,)
         if joint:
             # The activation treats tokens alike, so they may be gathered in the order that needs no transpose.
-            value = multiply(products[0], x.reshape(1, -1, x.shape[2]), weights[:1], quantizers[0])
+            # Left to itself, XLA starts neither sum before both GEMMs' gradients are done.
+            inner = Baton.new(varying_axes(x)) if plan.sums_apart and not plan.in_relay else None
+            value, inner = multiply(products[0], x.reshape(1, -1, x.shape[2]), weights[:1], quantizers[0], inner)
+            baton = baton or inner
             value = tuple(checkpoint_name(add_bias(each, biases[0]), joint.name) for each in value)
             # The rule does not save its result. FP8 saves a small copy, and a user's function may hold parameters.
             if quantizers[1] or any(map(callable, joint.activation.functions)):
                 value = tuple(map(joint.activation.between_casts if quantizers[1] else joint.activation, value))
             else:
                 last = replace(last, activation=joint.activation)
-        y = multiply(last, value, weights[-count:], shared(quantizers[-count:]))
+        y, baton = multiply(last, value, weights[-count:], shared(quantizers[-count:]), baton)
         results = map(add_bias, split_features(plan, last.weights, y[0] if last.gathers else y), biases[-count:])
-        return [each.reshape(x.shape[0], -1, each.shape[2]) for each in results]
+        return [each.reshape(x.shape[0], -1, each.shape[2]) for each in results], baton if plan.in_relay else None
 
     return run_on_shards(plan, body, *operands)

@@ -27,7 +27,9 @@ from te_cgemm._src.partition.mesh import AnyMesh, roles_of
 def plain_dense(x: jax.Array, projection: Projection) -> jax.Array:
     mesh, contracting, quantizers = ambient_mesh(), projection.settings.contracting, projection.quantizers
     x, bias, wanted = constrain(x, projection.settings.input_layout, mesh), projection.bias, projection.output_layout
-    weights = constrain(projection.weights.stored, projection.weights_layout, mesh)
+    weights, named = projection.weights.stored, projection.weights_layout
+    is_used_as_stored = mesh is not None and not (mesh.explicit_axes or quantizers) and weights.dtype == x.dtype
+    weights, late = (weights, named) if is_used_as_stored else (constrain(weights, named, mesh), None)
     lengths = (x.shape[max(0, x.ndim - contracting - 1)], x.shape[-1], weights.shape[-1])
     require_blocks(quantizers, lengths, "in this call")
     token_ndim = x.ndim - contracting
@@ -52,7 +54,13 @@ def plain_dense(x: jax.Array, projection: Projection) -> jax.Array:
         y = quantized_dot(dots, x, weights, quantizers)
     else:
         dims = ((tuple(range(token_ndim, x.ndim)), tuple(range(contracting))), ((), ()))
-        y = jax.lax.dot_general(x, weights, dims, projection.settings.precision, sum_dtype, out_sharding=out_sharding)
+
+        def dot(x: jax.Array, weights: jax.Array) -> jax.Array:
+            operands = x, constrain(weights, late, mesh), dims, projection.settings.precision, sum_dtype
+            return jax.lax.dot_general(*operands, out_sharding=out_sharding)
+
+        # A scan would save a copy of weights that have a constraint, so the backward pass applies it again.
+        y = (jax.checkpoint(dot, prevent_cse=False) if late else dot)(x, weights)
     if bias is not None:
         if out_sharding is not None and mesh is not None:
             bias = retype(bias, typed_layout(y)[token_ndim:], mesh)

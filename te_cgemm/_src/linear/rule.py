@@ -12,12 +12,13 @@ from typing import Any
 
 import jax
 
-from te_cgemm._src.backends.base import Backend
+from te_cgemm._src.backends.base import Backend, after
 from te_cgemm._src.backends.fp8 import Scales, gemms_for
 from te_cgemm._src.backends.marks import Scope
 from te_cgemm._src.compat.variance import varying_axes
 from te_cgemm._src.fp8.quantizer import largest_magnitude, on_all_devices
 from te_cgemm._src.fp8.sets import QuantizerSet
+from te_cgemm._src.linear.relay import Baton
 from te_cgemm._src.linear.remat import as_dot_result
 from te_cgemm._src.partition.plan import WeightsPlan
 from te_cgemm._src.partition.weights import Weights, to_gradients, to_matrix
@@ -48,14 +49,18 @@ class Product:
         return to_matrix(self.strategy.backward.plan, self.weights, weights, _varying(x))
 
 
-def multiply(product: Product, x: Any, weights: Arrays, quantizers: QuantizerSet) -> Any:
+def multiply(
+    product: Product, x: Any, weights: Arrays, quantizers: QuantizerSet, baton: Baton | None = None
+) -> tuple[Any, Baton | None]:
     """Narrow to wide for all-gather, and wide to narrow for reduce-scatter."""
-    return _with_rule(product, tuple(each.stored.dtype for each in weights), x, weights, quantizers)
+    return _with_rule(product, tuple(each.stored.dtype for each in weights), x, weights, quantizers, baton)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _with_rule(product: Product, stored_dtypes: Any, x: Any, weights: Arrays, quantizers: QuantizerSet) -> Any:
-    return _multiply(product, x, weights, quantizers)[0]
+def _with_rule(
+    product: Product, stored_dtypes: Any, x: Any, weights: Arrays, quantizers: QuantizerSet, baton: Baton | None
+) -> Any:
+    return _multiply(product, x, weights, quantizers)[0], baton
 
 
 def _multiply(product: Product, x: Any, weights: Arrays, quantizers: QuantizerSet) -> tuple[Any, Any]:
@@ -77,29 +82,40 @@ def _multiply(product: Product, x: Any, weights: Arrays, quantizers: QuantizerSe
 
 
 def _forward(
-    product: Product, stored_dtypes: Any, x: Any, weights: Arrays, quantizers: QuantizerSet
+    product: Product, stored_dtypes: Any, x: Any, weights: Arrays, quantizers: QuantizerSet, baton: Baton | None
 ) -> tuple[Any, Any]:
     y, saved = _multiply(product, x, weights, quantizers)
-    return jax.tree.map(as_dot_result, y), saved
+    return (jax.tree.map(as_dot_result, y), baton), saved
 
 
-def _backward(product: Product, stored_dtypes: Any, saved: Any, dy: Any) -> tuple[Any, Arrays, QuantizerSet]:
-    x, weights, quantizers, amaxes, scales = saved
+def _backward(product: Product, stored_dtypes: Any, saved: Any, cotangents: Any) -> tuple[Any, ...]:
+    (x, weights, quantizers, amaxes, scales), (dy, baton) = saved, cotangents
     plan = product.strategy.backward.plan
     with product.scope(product.strategy.backward, "backward"):
         dy = jax.tree.map(lambda each: each.astype(plan.dtype), dy)
         dy_amax, dy_scale = _measure(quantizers, dgrad=dy)
         backend = _quantizing(product.strategy.backward, quantizers, scales | dy_scale)
+
+        def summed(d_matrix: jax.Array) -> tuple[jax.Array, ...]:
+            return to_gradients(plan, product.weights, weights, d_matrix.astype(backend.partial_dtype))
+
+        backend = dataclasses.replace(backend, cover=baton and baton.cover, summed=summed)
+        x = after(x, baton.link_free) if plan.in_relay and baton and product.gathers else x  # It is gathered again.
         grads = backend.gather_gemm_grads if product.gathers else backend.gemm_scatter_grads
         matrix = _encode(backend, "kernel", product.matrix(x, weights), "backward")
         inputs, through_activation = jax.vjp(product.activated, x) if product.activation else (x, lambda dx: (dx,))
         dy = _encode(backend, "dgrad", _compact(backend, "dgrad", dy), "backward")
         d_inputs, d_matrix = grads(inputs, matrix, dy)
+        sums = d_matrix if backend.sums_itself else summed(d_matrix)
+        if baton:
+            d_inputs, put_off = after(d_inputs, baton.cover), d_matrix if plan.in_relay else sums
+            baton = Baton(cover=after(baton.cover, put_off), link_free=after(baton.link_free, d_inputs))
         (dx,) = through_activation(backend.finished("dgrad", d_inputs, plan.dtype))
-        summed = to_gradients(plan, product.weights, weights, d_matrix.astype(backend.partial_dtype))
-        summed = tuple(backend.gemms.finish(("x", "dgrad"), each) for each in summed)
-        d_weights = tuple(Weights(each.astype(dtype)) for each, dtype in zip(summed, stored_dtypes, strict=True))
-    return dx, d_weights, _next_state(quantizers, amaxes | dy_amax)
+        d_weights = tuple(
+            Weights(backend.gemms.finish(("x", "dgrad"), each).astype(dtype))
+            for each, dtype in zip(sums, stored_dtypes, strict=True)
+        )
+    return dx, d_weights, _next_state(quantizers, amaxes | dy_amax), baton
 
 
 def _measure(quantizers: QuantizerSet, **operands: Any) -> tuple[Scales, Scales]:

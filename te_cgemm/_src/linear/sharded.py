@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,13 +11,15 @@ import jax.numpy as jnp
 from te_cgemm._src.compat.variance import vary_if_reduced, vary_over, varying_axes
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.linear.manual import map_remaining_axes
-from te_cgemm._src.partition.layout import Layout, constrain, reduced_axes, retype, to_spec, without
+from te_cgemm._src.linear.relay import Baton
+from te_cgemm._src.partition.layout import Layout, axes_in, constrain, reduced_axes, retype, to_spec, without
 from te_cgemm._src.partition.plan import Plan
 from te_cgemm._src.partition.weights import Weights
 
 Biases = Sequence[jax.Array | None]
 Quantizers = Sequence[QuantizerSet]
-Body = Callable[[jax.Array, tuple[Weights, ...], Biases, Quantizers], Sequence[jax.Array]]
+Results = tuple[Sequence[jax.Array], Baton | None]
+Body = Callable[[jax.Array, tuple[Weights, ...], Biases, Quantizers, Baton | None], Results]
 
 
 def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
@@ -24,12 +27,12 @@ def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
 
 
 def run_on_shards(
-    plan: Plan, body: Body, x: jax.Array, weights: Sequence[Weights], biases: Biases, quantizers: Quantizers
-) -> tuple[jax.Array, ...]:
+    plan: Plan, body: Body, x: jax.Array, weights: Sequence[Weights], biases: Biases, quantizers: Quantizers, baton: Any
+) -> Results:
     """Call `body` on each device. It has one result for each of the weights of the plan's last product."""
     mesh, sequence_dim, token_ndim = plan.mesh, plan.tokens.sequence_dim, len(plan.tokens.shape)
 
-    def on_device(x: jax.Array, weights: list[Weights], biases: Biases, quantizers: Quantizers) -> list[jax.Array]:
+    def on_device(x: jax.Array, weights: list[Weights], biases: Biases, quantizers: Quantizers, baton: Any) -> Results:
         # A reduced operand varies from here on, so that each device keeps its own term of that gradient.
         x, weights, biases = jax.tree.map(vary_if_reduced, (x, weights, biases))
         varying = set(plan.group.axes).union(*map(varying_axes, jax.tree.leaves((x, weights, biases))))
@@ -39,17 +42,17 @@ def run_on_shards(
         features = [plan.local_shape(each)[each.contracting :] for each in plan.products[-1]]
         before, after = x.shape[:sequence_dim], x.shape[sequence_dim + 1 : token_ndim]
         flat_shape = (math.prod(before), math.prod(x.shape[sequence_dim:token_ndim]), math.prod(x.shape[token_ndim:]))
-        results = body(vary_over(x, varying).reshape(flat_shape), tuple(weights), biases, quantizers)
+        baton = baton or (Baton.new(axes_in(plan.narrow_tokens)) if plan.in_relay else None)
+        results, baton = body(vary_over(x, varying).reshape(flat_shape), tuple(weights), biases, quantizers, baton)
         return [
             y.reshape(*before, y.shape[1] // math.prod(after), *after, *own)
             for y, own in zip(results, features, strict=True)
-        ]
+        ], baton
 
     if not plan.mapped_axes:
-        return tuple(on_device(x, list(weights), biases, quantizers))
+        return on_device(x, list(weights), biases, quantizers, baton)
 
-    def spec(layout: Layout, array: Any = None) -> jax.P:
-        return to_spec(without(layout, mesh.manual_axes), frozenset() if array is None else reduced_axes(array))
+    spec = partial(spec_within, plan)
 
     def typed(array: Any, layout: Layout) -> Any:
         return array if array is None else retype(array, layout, mesh)
@@ -59,26 +62,32 @@ def run_on_shards(
     bias_layouts = list(map(plan.bias_layout, plan.weights))
     weights_layouts = [Weights.layouts(plan, each) for each in plan.weights]
     weights_specs = [Weights._make(map(spec, *pair)) for pair in zip(weights_layouts, weights, strict=True)]
-    in_specs = (spec(x_layout, x), weights_specs, list(map(spec, bias_layouts, biases)), jax.P())
-    mapped = map_remaining_axes(plan, on_device, in_specs, list(map(spec, out_layouts)))
-    x = retype(_pad(plan, x), x_layout, mesh)
+    baton_spec = spec((axes_in(plan.narrow_tokens),)) if plan.in_relay else jax.P()
+    in_specs = (spec(x_layout, x), weights_specs, list(map(spec, bias_layouts, biases)), jax.P(), baton_spec)
+    mapped = map_remaining_axes(plan, on_device, in_specs, (list(map(spec, out_layouts)), baton_spec))
+    x = pad_sequence(plan, x, x_layout)
     weights = [Weights._make(map(typed, each, layouts)) for each, layouts in zip(weights, weights_layouts, strict=True)]
-    results = mapped(x, weights, list(map(typed, biases, bias_layouts)), quantizers)
-    return tuple(_unpad(plan, y, layout) for y, layout in zip(results, out_layouts, strict=True))
+    results, baton = mapped(x, weights, list(map(typed, biases, bias_layouts)), quantizers, baton)
+    return [unpad_sequence(plan, y, layout) for y, layout in zip(results, out_layouts, strict=True)], baton
 
 
 def _whole_sequence(plan: Plan, layout: Layout) -> Layout:
     return without(layout, layout[plan.tokens.sequence_dim])
 
 
-def _pad(plan: Plan, x: jax.Array) -> jax.Array:
-    if not plan.padding:
-        return x
-    widths = [(0, plan.padding if dim == plan.tokens.sequence_dim else 0) for dim in range(x.ndim)]
-    return jnp.pad(retype(x, _whole_sequence(plan, plan.input_layout(plan.weights[0])), plan.mesh), widths)
+def spec_within(plan: Plan, layout: Layout, array: Any = None) -> jax.P:
+    """For our `shard_map`, which may be inside the user's."""
+    return to_spec(without(layout, plan.mesh.manual_axes), frozenset() if array is None else reduced_axes(array))
 
 
-def _unpad(plan: Plan, y: jax.Array, layout: Layout) -> jax.Array:
+def pad_sequence(plan: Plan, x: jax.Array, layout: Layout, fill: int = 0) -> jax.Array:
+    if plan.padding:
+        widths = [(0, plan.padding if dim == plan.tokens.sequence_dim else 0) for dim in range(x.ndim)]
+        x = jnp.pad(retype(x, _whole_sequence(plan, layout), plan.mesh), widths, constant_values=fill)
+    return retype(x, layout, plan.mesh)
+
+
+def unpad_sequence(plan: Plan, y: jax.Array, layout: Layout) -> jax.Array:
     if not plan.padding:
         return y
     dim = plan.tokens.sequence_dim

@@ -223,10 +223,10 @@ class LayerNormMLP(_Layer):
 
     @nn.nowrap
     def overlap_with(self, work: Callable[[jax.Array], Any], x: jax.Array) -> tuple[Any, Callable[..., Any]]:
-        """Gather the kernels over FSDP while `work(x)` runs. Values and gradients stay as they are.
+        """Run `work(x)` so that it and this layer hide each other's transfers. Values and gradients stay as they are.
 
         Args:
-            work: What comes before this layer in a scanned block, and leaves the link idle. Usually it is attention.
+            work: What comes before this layer in a block. Usually it is attention, with both of its projections.
             x: The input of `work`. If this layer's input has another dtype, calling the layer is a `TypeError`.
 
         Returns:

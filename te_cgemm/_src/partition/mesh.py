@@ -122,5 +122,11 @@ def as_axes(entry: Any) -> Axes:
     return tuple(entry) if isinstance(entry, tuple | list) else ()
 
 
+def places_along(axes: Axes, mesh: AnyMesh) -> tuple[int, ...]:
+    """Where the devices of the first group over `axes` are among all of the mesh's."""
+    first = tuple(slice(None) if axis in axes else 0 for axis in mesh.axis_names)
+    return tuple(np.arange(mesh.size).reshape(mesh.axis_sizes)[first].ravel().tolist())
+
+
 def size_of(axes: Axes, mesh: AnyMesh) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)

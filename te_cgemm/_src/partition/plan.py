@@ -54,6 +54,7 @@ class WeightsPlan:
     split_dim: int
     layout: Layout
     splits_heads_apart: bool  # There are fewer heads than devices, so a dim inside each is split.
+    reduced: frozenset[str]  # The axes over which the user will sum their gradient.
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,9 @@ class Plan:
     precision: Any = None
     out_dtype: Any = None  # If it is not `dtype`.
     link_is_shared: bool = False  # With the FSDP transfers of a scanned block.
-    defers_weights_grad: bool = False  # That of a reduce-scatter may wait, to hide one of those transfers.
     vmapped_axes: frozenset[str] = frozenset()  # Those that split the dims of enclosing vmaps.
+    in_relay: bool = False  # A reduce-scatter's weights' gradient then waits, to hide a transfer of the layer before.
+    sums_apart: bool = False  # The sums over `dp_axes` have a stream of their own.
 
     @property
     def products(self) -> list[tuple[WeightsPlan, ...]]:
@@ -79,6 +81,14 @@ class Plan:
     def sums_precisely(self) -> bool:
         """Whether FP8 GEMMs must move their sums to float32 as they go."""
         return self.precision is Precision.HIGHEST
+
+    @property
+    def dp_axes(self) -> Axes:
+        """Those over which the backward pass sums the weights' gradient, to leave all of it on each device."""
+        elsewhere = {*axes_in(self.weights[0].layout), *self.weights[0].reduced}
+        return tuple(
+            axis for axis in axes_in(self.tokens.layout) if axis not in elsewhere and self.mesh.shape[axis] > 1
+        )
 
     @property
     def is_nested(self) -> bool:
@@ -183,8 +193,7 @@ def make_plan(
         for each in weights
     )
     numerics = dtype, Variable.REDUCE_IN_FLOAT32.is_on(), precision, out_dtype
-    overlap = contexts.link_is_shared.value, contexts.defers_weights_grad.value
-    return Plan(mesh, group, tokens, weights, *numerics, *overlap, vmaps.mapped_axes())
+    return Plan(mesh, group, tokens, weights, *numerics, contexts.link_is_shared.value, vmaps.mapped_axes())
 
 
 def _plan_group(op: CollectiveOp, mesh: AnyMesh, roles: Roles) -> Group:
@@ -239,7 +248,7 @@ def _plan_weight(request: WeightsRequest, tokens: Tokens, mesh: AnyMesh, roles: 
     narrows = math.prod(shape[contracting:]) <= math.prod(shape[:contracting])
     heads = asked[:1] or [dim for dim in range(contracting, len(shape)) if narrows or shape[dim] > _MOST_STACKED]
     inside_heads = any(contracting <= dim < split_dim for dim in heads)
-    return WeightsPlan(request.op, shape, contracting, split_dim, layout, inside_heads)
+    return WeightsPlan(request.op, shape, contracting, split_dim, layout, inside_heads, request.reduced)
 
 
 def _choose_split_dim(request: WeightsRequest, mesh: AnyMesh, tpsp: Axes) -> int:

@@ -78,9 +78,8 @@ def overlap(
     x: jax.Array,
     arrays: Mapping[str, jax.Array],
     layouts: Mapping[str, Layout | None],
-    layer: Callable[..., Any],
-) -> tuple[Any, Callable[..., Any]]:
-    """`work(x)`, and `layer` with `_gathered` bound to a copy in x's dtype of each named array that FSDP splits."""
+) -> tuple[Any, Gathered]:
+    """`work(x)`, and a gathered copy in x's dtype of each named array that FSDP splits."""
     mesh, gathered = ambient_mesh(), {}
     # In a shard_map, a fence would change over which axes the weights vary.
     fsdp = () if mesh is None or mesh.manual_axes else roles_of(mesh).batch
@@ -92,13 +91,7 @@ def overlap(
             gathered[name] = impose(constrain(shards[name], layout, mesh), without(layout, fsdp), mesh)
     with contexts.link_is_shared(bool(gathered)):
         result = work(x)
-    result, gathered = _fence(result, gathered) if gathered else (result, gathered)
-
-    def following(*args: Any, **options: Any) -> Any:
-        with contexts.defers_weights_grad(True):
-            return layer(*args, **options, _gathered=gathered)
-
-    return result, following
+    return _fence(result, gathered) if gathered else (result, gathered)
 
 
 @jax.custom_jvp

@@ -20,7 +20,10 @@ from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.partition.plan import Plan
 from te_cgemm._src.selection import winners
 from te_cgemm._src.selection.fastest import fastest
+from te_cgemm._src.selection.known import hardware_of, kind_of
 from te_cgemm._src.selection.picks import Choice, Pick, backends_in, everywhere, needs_order
+
+_COVERED = "under overlap_with, other layers' GEMMs hide plain collectives in the backward pass"
 
 
 @dataclass(frozen=True)
@@ -84,11 +87,17 @@ def requested_backend() -> str | Choice:
     return contexts.backend.value or _known(f"{Variable.BACKEND}={variable!r}", variable)
 
 
-def choose(plan: Plan, quantizers: Sequence[QuantizerSet]) -> tuple[Strategy, ...]:
-    """A strategy for each of the plan's products, given a quantizer set for each. It changes no state."""
+def choose(plan: Plan, quantizers: Sequence[QuantizerSet], may_decline: bool = False) -> tuple[Strategy, ...]:
+    """A strategy for each of the plan's products, given a quantizer set for each. It changes no state.
+
+    With `may_decline`, there are none if a plain dot is best.
+    """
     requested = requested_backend()
     call = Call(plan, quantizers, by_name=requested != backends.AUTO)
-    choice, reason = _as_asked(call, requested) if call.by_name else _automatic(call)
+    found, reason = _as_asked(call, requested) if call.by_name else _automatic(call)
+    choice = found or everywhere(backends.PLAIN, len(plan.products))
+    if plan.in_relay and len(choice) == 1 and not call.by_name:
+        choice, reason = ((choice[0][0], Pick(backends.PLAIN)),), f"{reason}; {_COVERED}"
     if log := contexts.decision_log.value:
         log.decisions += [
             Decision(
@@ -96,6 +105,8 @@ def choose(plan: Plan, quantizers: Sequence[QuantizerSet]) -> tuple[Strategy, ..
             )
             for weights, pair in zip(call.plan.products, choice, strict=True)
         ]
+    if may_decline and not found:
+        return ()
     parts, plans = (Gemms(plan.precision), Links(plan.group)), (replace(plan, dtype=plan.out_dtype or plan.dtype), plan)
     return tuple(
         Strategy(
@@ -141,10 +152,10 @@ def _as_asked(call: Call, requested: str | Choice) -> tuple[Choice, str]:
     return choice, "asked for by name"
 
 
-def _automatic(call: Call) -> tuple[Choice, str]:
+def _automatic(call: Call) -> tuple[Choice | None, str]:
     count, refused = len(call.plan.products), {}
     if call.plan.group.size == 1:
-        return everywhere(backends.PLAIN, count), "the TPSP size is 1, so there is no transfer to hide"
+        return None, "the TPSP size is 1, so there is no transfer to hide"
     if entry := winners.lookup(_describe(call)):
         saved = tuple(tuple(Pick(*each) for each in pair) for pair in winners.passes_of(entry))
         if not (refused := _refusals(call, backends_in(saved))):
@@ -154,11 +165,22 @@ def _automatic(call: Call) -> tuple[Choice, str]:
         if not (against := _refusals(call, [each])):
             return everywhere(each.name, count), f"{each.name} is preferred, and can run this call{_why_not(refused)}"
         refused |= against if each.is_present() else {}
-    if "NVIDIA" in device_kind(call.plan.mesh):
-        choice, reason = fastest(call)
-    else:
-        choice, reason = everywhere(backends.PORTABLE, count), "the default, where there is no model of the device"
+    choice, reason = _by_device(call)
     return choice, reason + _why_not(refused)
+
+
+def _by_device(call: Call) -> tuple[Choice | None, str]:
+    kind, count = kind_of(call.plan.mesh), len(call.plan.products)
+    if hardware := hardware_of(kind):
+        return fastest(call, hardware)
+    if kind == "cpu":
+        return everywhere(backends.PORTABLE, count), "a CPU hides nothing, so it rehearses what a GPU would run"
+    reason = (
+        f"there is no model of {kind}. To overlap on it, run `te-cgemm bench --save FILE` with your layer's sizes, "
+        f"and set {Variable.WINNERS}=FILE"
+    )
+    warnings.warn(f"The collective layers are left to XLA, with no overlap, because {reason}.", stacklevel=2)
+    return None, reason
 
 
 def _why_not(refused: dict[str, str]) -> str:

@@ -26,8 +26,13 @@ def report_left_to_xla(waste: Waste, op: CollectiveOp, tokens: tuple[int, ...], 
         raise NotImplementedError(f"A layer with {op} cannot run, because {waste.cause}. {obstacle} {waste.remedy}")
     if waste.remedy:
         warnings.warn(f"A layer with {op} is left to XLA, with no overlap: {waste.cause}. {waste.remedy}", stacklevel=2)
+    reason = f"{backends.LEFT_TO_XLA}, because {waste.cause}. {waste.remedy}".strip()
+    note_plain_collectives(op, tokens, weights, reason)
+
+
+def note_plain_collectives(op: CollectiveOp, tokens: tuple[int, ...], weights: tuple[int, ...], reason: str) -> None:
+    """For `explain`, of a call that chooses no backend."""
     if log := contexts.decision_log.value:
-        reason = f"{backends.LEFT_TO_XLA}, because {waste.cause}. {waste.remedy}".strip()
         log.decisions.append(Decision(op.value, tokens, weights, everywhere(backends.PLAIN, 1)[0], reason, ""))
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from te_cgemm._src.config.hardware import Hardware
 from te_cgemm._src.tools.explain.function import explain
-from te_cgemm._src.tools.explain.target import compiling_for, is_stand_in
+from te_cgemm._src.tools.explain.target import compiling_for
 from te_cgemm._src.tools.layers import Layer, arrange, recipe_of
 from te_cgemm._src.tools.models.deep import Deep
 from te_cgemm._src.tools.models.gpt import Gpt
@@ -21,11 +21,10 @@ def make_trainer(request: SpeedRequest, shapes: Shapes, mesh: jax.sharding.Mesh,
     return Trainer((Gpt if request.model == "gpt" else Deep)(shapes, collective, jnp.dtype(request.dtype)), mesh)
 
 
-def explain_request(request: SpeedRequest, devices: Sequence[Any], backward: bool, hardware: Hardware) -> Any:
+def explain_request(
+    request: SpeedRequest, devices: Sequence[Any], backward: bool, hardware: Hardware | None, **options: Any
+) -> Any:
     mesh, shapes, about = arrange(request, devices)
-    # Without a GPU nothing is autotuned, and XLA's untuned Triton GEMMs would stand in for cuBLAS's.
-    options = {"xla_gpu_enable_triton_gemm": False} if is_stand_in(devices[0]) else None
-
     with compiling_for(mesh), recipe_of(request):
         if request.model:
             trainer = make_trainer(request, shapes, mesh, collective=True)
@@ -34,4 +33,4 @@ def explain_request(request: SpeedRequest, devices: Sequence[Any], backward: boo
             kind = request.kinds[0] if request.layer or request.collective_type else MLP
             layer = Layer(kind, shapes, request.dtype, mesh, backward)
             step, arguments = layer.step(collective=True), [layer.operand_types]
-        return about | explain(step, *arguments, hardware=hardware, compiler_options=options).to_json()
+        return about | explain(step, *arguments, hardware=hardware, **options).to_json()

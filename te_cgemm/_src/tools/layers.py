@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from te_cgemm._src.config.xla import compiler_options
 from te_cgemm._src.fp8.autocast import autocast
 from te_cgemm._src.fp8.recipes import RECIPES, current_recipe
 from te_cgemm._src.fp8.sets import QuantizerSet, make_set
@@ -104,7 +105,7 @@ class Layer:
             return {name: grads.get(name.removeprefix("d_"), y) for name in self.results}, state
 
         shardings = {name: each.type_on(self.mesh).sharding for name, each in self.results.items()}
-        return jax.jit(step, out_shardings=(shardings, None))
+        return jax.jit(step, out_shardings=(shardings, None), compiler_options=compiler_options())
 
     def apply(self, o: Arrays, collective: bool, fp8: Sequence[QuantizerSet] | None = None) -> jax.Array:
         sets = [CollectiveOpSet.create(op if collective else CollectiveOp.NONE) for op in self.ops]

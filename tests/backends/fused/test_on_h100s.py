@@ -277,7 +277,7 @@ def test_auto_takes_it_only_as_a_saved_winner_with_its_tiles_and_its_recipe(tmp_
 
     def decide():
         with jax.set_mesh(workload.mesh), recording_decisions() as decisions:
-            jaxpr = jax.make_jaxpr(workload.step(True))(workload.operand_types)
+            jaxpr = workload.step(True).trace(workload.operand_types).jaxpr
         return decisions[0], re.findall(r"Tiles\(tokens=(\d+)", str(jaxpr))
 
     unsaved, tiles = decide()

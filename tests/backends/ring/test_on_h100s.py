@@ -37,7 +37,7 @@ def test_a_long_ring_compiles_in_three_times_plain_xlas_time(tpsp):
 
     def seconds(collective):
         began = sum(os.times()[:4])  # Processor time, with that of ptxas, so that other work does not count.
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), te.use_backend("ring-bulk"):
             text = layer.step(collective).lower(layer.operand_types).compile().as_text()
         assert ("collective-permute" in text) == collective
         return sum(os.times()[:4]) - began

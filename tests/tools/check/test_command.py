@@ -12,7 +12,10 @@ def test_the_default_check_passes_on_four_cpu_processes(jobs):
     report = json.loads(job.stdout)
     assert (job.status, report["ok"], report["platform"], report["processes"]) == (0, True, "cpu", 4)
     assert report["mesh"] == {"data": 2, "tensor_sequence": 2}
-    modelled = [(forward, backward) for forward in ("ring", "xla") for backward in ("ring", "ring-bulk", "xla")]
+    modelled = [
+        (forward, backward) for forward in ("ring", "xla") for backward in ("ring", "ring-bulk", "xla", "xla-early")
+    ]
+    same_forward = {"ring-bulk": "ring", "xla-early": "xla"}
     for name, products, tensors in [
         ("dense-all_gather-bfloat16", 1, 4),
         ("dense-reduce_scatter-bfloat16", 1, 4),
@@ -23,7 +26,8 @@ def test_the_default_check_passes_on_four_cpu_processes(jobs):
             (backend, tensors) for backend in ("ring", "ring-bulk", "xla")
         ]
         for product in range(products):
-            assert {tuple(case["backends"][product]) for case in cases} >= set(modelled)
+            pairs = [case["backends"][product] for case in cases]
+            assert {(same_forward.get(forward, forward), backward) for forward, backward in pairs} >= set(modelled)
     assert all(1e-4 < error < case["limit"] for case in report["cases"] for error in case["errors"].values())
     assert "starting 4 process(es) on CPU" in job.stderr
     jobs.assert_nothing_left()

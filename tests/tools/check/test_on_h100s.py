@@ -34,7 +34,7 @@ def assert_recognised(choices_for, devices, recipe):
             assert backend_problems(text, other, case.ops, mesh), kind
 
 
-@pytest.mark.parametrize("backend", ["ring", "ring-bulk", "xla"])
+@pytest.mark.parametrize("backend", ["ring", "ring-bulk", "xla", "xla-early"])
 @pytest.mark.parametrize(("devices", "recipe"), [(2, None), (8, None), (4, CURRENT)], ids=str)
 def test_the_default_cases_show_their_backend(backend, devices, recipe):
     assert_recognised(lambda products: [everywhere(backend, products)], devices, recipe)

@@ -55,6 +55,7 @@ def test_a_step_that_holds_its_own_mesh_is_told_how_to_move():
 
 def test_the_command_writes_its_files_and_applies_its_gate(jobs):
     command = [*CLI, "explain", "--target", "h100", "--preset", "llama3-70b", "--json", "--max-exposed", 0.05]
+    command.append("--no-tune-plain")
     passed = jobs.run(*command, "--timeline", "t.svg", "--trace", "t.json")
     assert (passed.status, json.loads(passed.stdout)["modelled"]) == (0, True), passed.text
     assert jobs.run(*command, "--link-gbps", 50).status == 1
@@ -65,6 +66,16 @@ def test_the_command_writes_its_files_and_applies_its_gate(jobs):
         for each in json.loads((jobs.folder / "t.json").read_text())["traceEvents"]
         if each["ph"] == "X"
     } == {(1, 1), (1, 2), (2, 1), (2, 2)}
+
+
+def test_a_profile_changes_both_schedules_and_a_second_host_gets_a_lane(jobs):
+    command = [*CLI, "explain", "--target", "h100", "--model", "gpt", "-n", 16, "--tensor-parallel-size", 4]
+    command += ["--layers", 1, "--no-tune-plain", "--network-gbps", 20, "--json"]
+    usual, guided = (json.loads(jobs.run(*command, *more).stdout) for more in ([], ["--profile-guided"]))
+    assert guided["plain"]["seconds"] < usual["plain"]["seconds"]
+    assert guided["seconds"] < usual["seconds"]
+    assert {span["lane"] for span in usual["spans"]} == {"compute", "link", "network"}
+    assert any("each sends 20 GB/s" in each for each in usual["assumptions"])
 
 
 def test_the_manuals_example(capsys):

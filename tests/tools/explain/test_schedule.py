@@ -22,7 +22,7 @@ def play(text):
 
 def test_a_schedule_priced_by_hand():
     timeline = play(TEXT)
-    gemm, transfer = 3e-6 + 2 * 1024 * 4096**2 / 780e12, 35e-6 + 2**23 / 300e9
+    gemm, transfer = 3e-6 + 2 * 1024 * 4096**2 / 780e12 * 132 / 116, 35e-6 + 2**23 / 300e9
     (permute,) = timeline.transfers
     assert (permute.layer, permute.axes, permute.repeats, permute.hidden_behind) == (
         "up/all_gather",
@@ -35,6 +35,35 @@ def test_a_schedule_priced_by_hand():
     assert timeline.unpriced == {"__cudnn$fmha": 1}
 
 
+def two_transfers(second_settings="", processes=(), **figures):
+    lines = f"""HloModule m, is_scheduled=true, num_partitions=16
+    ENTRY e () -> f32[] {{
+      %x = f32[1000] parameter(0)
+      %far = f32[1000] all-reduce-start(%x), replica_groups={{{{0,8}}}}
+      %near = f32[1000] collective-permute-start(%x), source_target_pairs={{{{0,1}},{{1,0}}}}, c={second_settings}
+      %dot = f32[1000] dot(%x, %x), lhs_contracting_dims={{}}
+      %a = f32[1000] collective-permute-done(%near)
+      ROOT %b = f32[1000] all-reduce-done(%far)
+    }}""".replace("\n    ", "\n")
+    free = {"kernel_latency": 0, "transfer_latency": 0, "network_latency": 0, "network_sms": 0}
+    hardware = Hardware(link_bandwidth=2000, network_bandwidth=1000, **free, **figures)
+    return simulate(hlo.parse(lines.splitlines()), hardware, {}, processes)
+
+
+def test_two_links_work_at_once_only_on_two_streams():
+    own_stream = '"communication_domain":"COLLECTIVE_COMMUNICATION_DOMAIN_SCALE_UP_FABRIC"'
+    assert [(each.crosses_hosts, each.seconds) for each in two_transfers().transfers] == [(True, 4), (False, 2)]
+    assert (two_transfers().seconds, two_transfers(own_stream).seconds) == (4 + 2, 4)
+    assert two_transfers(own_stream, gpus_per_host=16).seconds == 2 + 2
+
+
+@pytest.mark.parametrize(("processes", "lost"), [([0] * 16, 0), (range(16), 1), ((), 1)])
+def test_the_copy_engines_free_the_sms_only_within_one_process(processes, lost):
+    settings = '"communication_domain":"SCALE_UP","collectives_mode":"COLLECTIVES_PEER_MEMORY"'
+    timeline = two_transfers(settings, processes=processes, flops=2000, link_sms=66)
+    assert timeline.contention_seconds == pytest.approx(lost)
+
+
 def test_a_gemm_that_is_far_shorter_than_the_transfer_beside_it_does_not_hide_it():
     def explained(**figures):
         hardware = Hardware(**figures)
@@ -45,8 +74,8 @@ def test_a_gemm_that_is_far_shorter_than_the_transfer_beside_it_does_not_hide_it
     assert slow_link.collectives[0].hidden_behind == ["gemm"]
     with pytest.raises(AssertionError, match="GEMMs hide only 1% of"):
         slow_link.assert_overlapped()
-    with pytest.raises(AssertionError, match="hide only 75% of"):
-        explained().assert_overlapped(max_exposed=1, min_hidden=0.8)
+    with pytest.raises(AssertionError, match="hide only 84% of"):
+        explained().assert_overlapped(max_exposed=1, min_hidden=0.9)
 
 
 @given(st.integers(0, len(TEXT.rstrip()) - 1))

@@ -31,13 +31,14 @@ class Ring(Backend):
     def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
         gemm, reorder = sizes.gemm(1), [sizes.copy(sizes.features)] * sizes.in_order
         total = Work((sizes.ranks + 1) * sizes.chunk_bytes(gathered=False))
-        accumulator = 4 * sizes.hidden * sizes.features
         if not backward:
             return sizes.ring([gemm, *reorder], sizes.gathers) + [Step([total])] * (not sizes.gathers)
+        accumulator = 4 * sizes.hidden * sizes.features
         term, rounding = gemm._replace(accumulator_traffic=2 * accumulator), Work(1.5 * accumulator)
         if sizes.gathers:
-            return [*sizes.ring([gemm, *reorder], True), *sizes.ring([term], False), Step([total, rounding])]
-        return [*sizes.ring([gemm, *reorder, *reorder, term], True), Step([rounding])]
+            rings = [*sizes.ring([gemm, *reorder], True), *sizes.ring([term], False)]
+            return [*rings, Step([total, rounding]), sizes.weights_grad]
+        return [*sizes.ring([gemm, *reorder, *reorder, term], True), Step([rounding]), sizes.weights_grad]
 
     @classmethod
     def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:

@@ -26,9 +26,9 @@ class Bulk(Ring):
         whole, rearranging = sizes.gemm(sizes.ranks), [Step([sizes.copy(sizes.ranks * sizes.features)])]
         if sizes.gathers:
             both = [Step([whole], sizes.collective_bytes(gathered)) for gathered in (True, False)]
-            return both + rearranging * (sizes.has_outer_dim and sizes.in_order)
+            return [*rearranging * (sizes.has_outer_dim and sizes.in_order), *both, sizes.weights_grad]
         chunk = [sizes.gemm(1), *[sizes.copy(sizes.features)] * sizes.in_order, sizes.copy(sizes.hidden)]
-        return [*sizes.ring(chunk, True), Step([whole]), *rearranging * (not sizes.in_order)]
+        return [*sizes.ring(chunk, True), *rearranging * (not sizes.in_order), Step([whole]), sizes.weights_grad]
 
     @classmethod
     def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:

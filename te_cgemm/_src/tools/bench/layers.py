@@ -10,12 +10,14 @@ from typing import Any
 import jax
 
 from te_cgemm._src import backends
-from te_cgemm._src.backends import AUTO, PLAIN
-from te_cgemm._src.backends.base import LOOPED_BACK
+from te_cgemm._src.backends import AUTO, PLAIN, PORTABLE
+from te_cgemm._src.backends.base import LOOPED_BACK, PERMUTES
 from te_cgemm._src.cluster.exchange import all_gather
 from te_cgemm._src.config import contexts
 from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.config.xla import COPY_ENGINES
 from te_cgemm._src.fp8.recipes import current_recipe
+from te_cgemm._src.partition.mesh import TPSP_AXIS
 from te_cgemm._src.selection import picks
 from te_cgemm._src.selection.choice import Decision, recording_decisions
 from te_cgemm._src.selection.picks import Choice
@@ -28,6 +30,7 @@ from te_cgemm._src.tools.explain.function import memory_of
 from te_cgemm._src.tools.layers import Arrays, Layer
 
 Row = dict[str, Any]
+ON_COPY_ENGINES = "ring on copy engines"
 _WINDOWED = {"xla_gpu_threshold_for_windowed_einsum_mib": 0, "xla_gpu_multi_streamed_windowed_einsum": True}
 
 
@@ -58,7 +61,8 @@ def bench_layer(layer: Layer, asked: Sequence[str], rounds: int, on_round: Calla
         if layer.backward and not asked:
             others |= _forward_only(others, build)
         if jax.default_backend() != "cpu":
-            others = {"windowed einsum": _compile_windowed(layer, operands)} | others
+            others = {"windowed einsum": _compile_with(layer, operands, None, _WINDOWED)} | others
+            others |= {} if asked else {ON_COPY_ENGINES: on_copy_engines(layer, operands, others[AUTO].choice)}
     expected, limit = same_shard_of(plain.call()[0]), FP8_LIMIT if in_fp8 else LIMITS[layer.dtype]
     for name, candidate in others.items():
         if candidate.call:
@@ -97,6 +101,7 @@ def winner(case: Row, memory_budget: int | None) -> Row | None:
     """The entry to save. Plain XLA's win is recorded as the plain backend, which compiles to the same collectives."""
     plain = {"call": case["call"]} | picks.to_json(picks.everywhere(PLAIN, len(case["call"]["products"])))
     ours = [row for row in case["candidates"] if "seconds" in row and (row["name"] == "plain" or "backends" in row)]
+    ours = [row for row in ours if "compiler_options" not in row]  # A layer cannot set those.
     fitting = [row for row in ours if row["temporary_bytes"] <= (memory_budget or math.inf)]
     best = min(fitting, key=lambda row: row["seconds"], default=None)
     return best and plain | {key: best[key] for key in ("backends", "tunings", "seconds") if key in best}
@@ -140,9 +145,21 @@ def _compile(layer: Layer, operands: Arrays, choice: Choice | str | None, option
     return _Candidate(partial(compiled, operands), dict(memory_of(compiled)), decisions)
 
 
-def _compile_windowed(layer: Layer, operands: Arrays) -> _Candidate:
+def on_copy_engines(layer: Layer, operands: Arrays, automatic: Choice) -> _Candidate:
+    """`auto`'s choice if that has a ring, and otherwise the ring."""
+    groups = layer.mesh.devices.reshape(-1, layer.mesh.shape[TPSP_AXIS])
+    if any(len({device.process_index for device in group}) > 1 for group in groups):
+        remedy = f"Pass --num-devices-per-process {groups.shape[1]}."
+        return _Candidate(row={"skipped": f"is left out, because XLA copies only within one process. {remedy}"})
+    has_ring = any(PERMUTES in each.footprint(layer.mesh, 2, False, False) for each in picks.backends_in(automatic))
+    candidate = _compile_with(layer, operands, automatic if has_ring else PORTABLE, COPY_ENGINES)
+    candidate.row |= {"compiler_options": COPY_ENGINES}
+    return candidate
+
+
+def _compile_with(layer: Layer, operands: Arrays, choice: Choice | str | None, options: Any) -> _Candidate:
     try:
-        candidate, problem = _compile(layer, operands, None, _WINDOWED), ""
+        candidate, problem = _compile(layer, operands, choice, options), ""
     except jax.errors.JaxRuntimeError as error:
         candidate, problem = _Candidate(), str(error).partition("\n")[0][:200]
     problem = max(all_gather("timing", problem))

@@ -1,6 +1,7 @@
 """`te-cgemm explain`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -23,9 +24,45 @@ def _figure(text: str, least: float = 1e-6) -> Any:
     return flag(text, panel="Hardware", min=least)
 
 
+@dataclass(frozen=True)
+class Figures:
+    """Each is the device's own unless it is given."""
+
+    tflops: Annotated[float | None, _figure("Of a large 16-bit GEMM.")] = None
+    memory_gbps: Annotated[float | None, _figure("GB/s to the GPU's memory.")] = None
+    link_gbps: Annotated[float | None, _figure("GB/s within a host, one way.")] = None
+    network_gbps: Annotated[float | None, _figure("GB/s from one GPU to other hosts.")] = None
+    transfer_us: Annotated[float | None, _figure("The latency of a transfer within a host.", 0)] = None
+    network_us: Annotated[float | None, _figure("The latency of a transfer between hosts.", 0)] = None
+    kernel_us: Annotated[float | None, _figure("The latency of a kernel.", 0)] = None
+    gpus_per_host: Annotated[int | None, _figure("The GPUs that share the link within a host.", 1)] = None
+    link_sms: Annotated[int | None, _figure("The SMs that a transfer within a host holds.", 0)] = None
+    network_sms: Annotated[int | None, _figure("The SMs that a transfer between hosts holds.", 0)] = None
+
+    def over(self, usual: Hardware | None) -> Hardware | None:
+        given = {name: _FIELDS.get(name, (name, 1)) for name, value in vars(self).items() if value is not None}
+        try:
+            changes = {field: getattr(self, name) * unit for name, (field, unit) in given.items()}
+            return replace(usual or Hardware(), **changes) if changes else usual
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+
+
+_FIELDS: dict[str, tuple[str, float]] = {
+    "tflops": ("flops", 1e12),
+    "memory_gbps": ("memory_bandwidth", 1e9),
+    "link_gbps": ("link_bandwidth", 1e9),
+    "network_gbps": ("network_bandwidth", 1e9),
+    "transfer_us": ("transfer_latency", 1e-6),
+    "network_us": ("network_latency", 1e-6),
+    "kernel_us": ("kernel_latency", 1e-6),
+}
+
+
 def explain(
     request: SpeedRequest,
     flags: job.JobFlags,
+    figures: Figures,
     hlo: Annotated[Path | None, flag("Read this dump of optimized HLO, and compile nothing.")] = None,
     target: Annotated[Literal["h100"] | None, flag("Compile for -n of these (8 by default), with no GPU.")] = None,
     forward_only: Annotated[bool, flag("Leave out a layer's backward pass.", "--forward-only")] = False,
@@ -36,34 +73,38 @@ def explain(
     allow_unpriced: Annotated[list[str] | None, flag("Let this op pass --max-exposed. May be repeated.")] = None,
     details: Annotated[bool, flag("List every collective, and each choice of backend.", "--details")] = False,
     as_json: Json = False,
-    tflops: Annotated[float, _figure("Of a large 16-bit GEMM.")] = Hardware.flops / 1e12,
-    memory_gbps: Annotated[float, _figure("GB/s to the GPU's memory.")] = Hardware.memory_bandwidth / 1e9,
-    link_gbps: Annotated[float, _figure("GB/s over the link, one way.")] = Hardware.link_bandwidth / 1e9,
-    transfer_us: Annotated[float, _figure("The latency of a transfer.", 0)] = round(Hardware.transfer_latency * 1e6),
-    kernel_us: Annotated[float, _figure("The latency of a kernel.", 0)] = round(Hardware.kernel_latency * 1e6),
+    tune_plain: Annotated[bool, flag("Compare with plain XLA under the best flags that we know.")] = True,
+    profile_guided: Annotated[bool, flag("Schedule both steps from their modelled times.", "--profile-guided")] = False,
+    copy_engines: Annotated[bool, flag("Move the ring's transfers off the SMs.", "--copy-engines")] = False,
     timeout: Timeout = 1800,
 ) -> int:
     """Show which transfers are hidden behind which GEMMs. Every time is modelled from the compiled schedule."""
-    hardware = Hardware(tflops * 1e12, memory_gbps * 1e9, link_gbps * 1e9, kernel_us / 1e6, transfer_us / 1e6)
     if (hlo and (target or request.model or request.layer or request.config)) or (request.model and forward_only):
         raise UsageError("--hlo takes no --target, --model, --layer or --config, and --model takes no --forward-only.")
+    figures.over(None)
     outputs.require_writable(timeline=timeline, trace=trace)
     Variable.BACKEND.write(backend or Variable.BACKEND.read())
 
     def run(begin: Callable[[str], None]) -> job.Report:
         import jax
 
+        from te_cgemm._src.config.xla import COPY_ENGINES
+        from te_cgemm._src.selection.known import hardware_of
         from te_cgemm._src.tools.built_in import explain_request
         from te_cgemm._src.tools.explain.explanation import Explanation, gate
         from te_cgemm._src.tools.explain.target import h100_devices
         from te_cgemm._src.tools.explain.timeline import simulate
 
         if module:
+            hardware = figures.over(None) or Hardware()
             report = Explanation(simulate(module, hardware, {}), hardware).to_json()
         else:
             begin("compiling")
             devices = h100_devices(count) if target else jax.devices()
-            report = explain_request(request, devices, not forward_only, hardware)
+            options = {"tune_plain": tune_plain, "profile_guided": profile_guided}
+            known = figures.over(hardware_of(devices[0].device_kind))
+            added = COPY_ENGINES if copy_engines else None
+            report = explain_request(request, devices, not forward_only, known, compiler_options=added, **options)
         fault = max_exposed is not None and gate(report, max_exposed, allow_unpriced or (), "--allow-unpriced")
         return {"ok": not fault, "failures": [fault] if fault else [], **report}
 

@@ -18,6 +18,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "tokens_per_second": ("tokens/s", "{:,.0f}".format),
     "tflops_per_device": ("TFLOP/s", "{:.4g}".format),
     "utilization": ("of peak", "{:.1%}".format),
+    "causal_utilization": ("causal", "{:.1%}".format),
     "speedup": ("speed-up", "{:.2f}x".format),
     "cost": ("cost", "{:.3f}x".format),
     "link_seconds": ("link us", lambda value: f"{value * 1e6:,.0f}"),
@@ -82,6 +83,8 @@ def show_bench(report: Report, console: Console) -> None:
         for row in case["candidates"]:
             if "skipped" in row:
                 console.print(f"{row['name']} {row['skipped']}", soft_wrap=True)
+            if "compiler_options" in row and "seconds" in row:
+                console.print(f"{row['name']} needs te_cgemm.compiler_options(copy_engines=True).", soft_wrap=True)
             if "tunings" in row:
                 console.print(f"{row['name']} is tuned, forward and backward, to {row['tunings']}", soft_wrap=True)
     if "saved" in report:

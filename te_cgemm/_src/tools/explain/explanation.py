@@ -40,6 +40,8 @@ class Explanation:
     decisions: Sequence[Mapping[str, Any]] = ()
     device_bytes: int | None = None
     plain: "Explanation | None" = None
+    added_options: Mapping[str, Any] = field(default_factory=dict)  # The flags with which a plain step was fastest.
+    unknown_device: str = ""
 
     @property
     def warnings(self) -> list[str]:
@@ -53,9 +55,17 @@ class Explanation:
 
     @property
     def assumptions(self) -> list[str]:
-        share = f"{self.hardware.own_gemm_efficiency:.0%}"
-        text = f"A GEMM that makes its own transfer reaches {share} of a plain one's rate. That has not been measured."
-        return [text] * any(each.kind == IN_KERNEL for each in self.collectives)
+        h, kinds = self.hardware, {each.kind for each in self.collectives}
+        own_gemm = f"A GEMM that makes its own transfer reaches {h.own_gemm_efficiency:.0%} of a plain one's rate."
+        held = f"NCCL holds {h.link_sms} of {h.sms} SMs within a host, and {h.network_sms} between hosts."
+        network = f"A host has {h.gpus_per_host} GPUs, and each sends {h.network_bandwidth / 1e9:g} GB/s to others."
+        applies = {
+            f"{own_gemm} That has not been measured.": IN_KERNEL in kinds,
+            f"{held} That has not been measured.": self.timeline.contention_seconds > 0,
+            network: any(each.crosses_hosts for each in self.collectives),
+            f"{self.unknown_device} has an H100's figures, because its own are unknown.": bool(self.unknown_device),
+        }
+        return [text for text, holds in applies.items() if holds]
 
     @property
     def collectives(self) -> list[Transfer]:
@@ -132,6 +142,8 @@ class Explanation:
             "hardware": asdict(self.hardware),
             "seconds": self.seconds,
             **{f"{lane}_seconds": seconds for lane, seconds in timeline.busy.items()},
+            "contention_seconds": timeline.contention_seconds,
+            "added_options": dict(self.added_options),
             "exposed_seconds": timeline.exposed_seconds,
             "exposed_fraction": self.exposed_fraction,
             "exposed_seconds_by_axes": by_axes,

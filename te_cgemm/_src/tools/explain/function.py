@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -13,11 +13,18 @@ from te_cgemm._src.compat.compiling import cudnn_attention_without_cudnn
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.config.contexts import collectives_off
 from te_cgemm._src.config.hardware import Hardware
+from te_cgemm._src.config.xla import tunings_for_plain
 from te_cgemm._src.selection.choice import recording_decisions
+from te_cgemm._src.selection.known import hardware_of, kind_of
 from te_cgemm._src.tools import hlo
 from te_cgemm._src.tools.explain.explanation import Explanation
 from te_cgemm._src.tools.explain.target import compiling_for, h100_devices, is_stand_in, memory_bytes
 from te_cgemm._src.tools.explain.timeline import simulate
+
+_MAKES_SYNCHRONOUS = "gpu-convert-async-collectives-to-sync"
+_LENIENT = {
+    "xla_gpu_pgle_accuracy_checker": "PGLE_STRICTNESS_LEVEL_OFF"
+}  # Instructions that take no time are left out.
 
 
 def explain(
@@ -26,6 +33,8 @@ def explain(
     target: str | None = None,
     hardware: Hardware | None = None,
     compiler_options: Mapping[str, Any] | None = None,
+    tune_plain: bool = True,
+    profile_guided: bool = False,
 ) -> Explanation:
     """Compile `fn(*args)`, with its collective layers on and off, and price both schedules. Nothing is run.
 
@@ -33,8 +42,12 @@ def explain(
         fn: A function, or a jitted one to keep its shardings and donations.
         args: Arrays, or for each a `jax.ShapeDtypeStruct` with a sharding.
         target: "h100" compiles for as many H100s as the mesh has devices, on a machine that needs no GPU.
-        hardware: The figures to price it with.
+        hardware: The figures to price it with. By default those of the devices, or of H100s if they are unknown.
         compiler_options: XLA's options, as for `jax.jit`.
+        tune_plain: On GPUs, also compile the plain step with each set of XLA's flags that we know to help it, and
+            compare with the fastest.
+        profile_guided: Schedule both steps again from their modelled times, as JAX's profile-guided latency
+            estimation does from measured ones, and keep the faster schedule of each.
 
     Raises:
         ValueError: There is a `target`, but no mesh or no CUDA plugin for JAX.
@@ -56,19 +69,55 @@ def explain(
         if isinstance(mesh, Mesh) and (target or ambient_mesh() is None):
             contexts.enter_context(compiling_for(mesh))
         offline = isinstance(mesh, Mesh) and is_stand_in(mesh.devices.flat[0])
-        options = contexts.enter_context(cudnn_attention_without_cudnn()) if offline else {}
+        needed = contexts.enter_context(cudnn_attention_without_cudnn()) if offline else {}
         jitted: Any = fn if hasattr(fn, "lower") else jax.jit(fn)
+        kind = kind_of(mesh)
+        figures, on_gpus = hardware or hardware_of(kind), "NVIDIA" in kind
+        pricing = _Pricing(
+            figures or Hardware(), mesh, needed | dict(compiler_options or {}), offline, profile_guided and on_gpus
+        )
+        with recording_decisions() as decisions:
+            ours = pricing.of(_lowered(jitted, args, target), {})
+        chosen = [each.to_json() for each in dict.fromkeys(decisions)]
+        ours = replace(ours, decisions=chosen, unknown_device="" if figures or kind == "cpu" else kind)
+        if not chosen:
+            return ours
+        with collectives_off(True), recording_decisions():  # Layers take their names while that lasts.
+            lowered = _lowered(jitted, args, target)
+        tunings = tunings_for_plain("stablehlo.while" in lowered.as_text()) if tune_plain and on_gpus else []
+        plain = [pricing.of(lowered, each) for each in ({}, *tunings)]
+        return replace(ours, plain=min(plain, key=lambda each: each.seconds))
 
-        def priced() -> Explanation:
-            with recording_decisions() as decisions:
-                compiled = _lowered(jitted, args, target).compile({**options, **(compiler_options or {})} or None)
-            figures, chosen = hardware or Hardware(), [each.to_json() for each in dict.fromkeys(decisions)]
-            timeline = simulate(hlo.parse(compiled.as_text().splitlines()), figures, dict(mesh.shape) if mesh else {})
-            return Explanation(timeline, figures, memory_of(compiled), chosen, memory_bytes(offline))
 
-        ours = priced()
-        with collectives_off(True):
-            return replace(ours, plain=priced()) if ours.decisions else ours
+@dataclass(frozen=True)
+class _Pricing:
+    hardware: Hardware
+    mesh: Any
+    options: Mapping[str, Any]
+    offline: bool
+    profile_guided: bool
+
+    def of(self, lowered: Any, tuning: Mapping[str, Any]) -> Explanation:
+        """`tuning` gives way to the user's own options."""
+        options = {**tuning, **self.options}
+        found = [self._compiled(lowered, options)]
+        if self.profile_guided:
+            # The scheduler knows a collective by the name of its start, which one without overlap would lose.
+            named = self._compiled(lowered, options | {"xla_disable_hlo_passes": _MAKES_SYNCHRONOUS})
+            found.append(self._compiled(lowered, options | {"fdo_profile": _profile_of(named)} | _LENIENT))
+        return replace(min(found, key=lambda each: each.seconds), added_options=tuning)
+
+    def _compiled(self, lowered: Any, options: dict[str, Any]) -> Explanation:
+        compiled, mesh = lowered.compile(options or None), self.mesh
+        processes = [device.process_index for device in mesh.devices.flat] if isinstance(mesh, Mesh) else []
+        module = hlo.parse(compiled.as_text().splitlines())
+        timeline = simulate(module, self.hardware, dict(mesh.shape) if mesh else {}, processes)
+        return Explanation(timeline, self.hardware, memory_of(compiled), device_bytes=memory_bytes(self.offline))
+
+
+def _profile_of(explanation: Explanation) -> bytes:
+    spans = (each for each in explanation.timeline.spans if each.kind != "loop")
+    return "".join(f'costs {{ name: "{each.name}" cost_us: {each.seconds * 1e6:.1f} }}\n' for each in spans).encode()
 
 
 def _lowered(jitted: Any, args: Any, target: str | None) -> Any:

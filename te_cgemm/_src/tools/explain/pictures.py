@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 Spans = Sequence[Mapping[str, Any]]
-_LANES = ("compute", "link")
+_LANES = ("compute", "link", "network")
 _COLOURS = {"gemm": "#2b6cb0", "kernel": "#a0aec0", "loop": "#6b46c1", "link": "#dd6b20"}
 _LEGEND = {"gemm": "GEMM", "kernel": "other kernel", "link": "transfer", "loop": "rest of a loop"}
 _BOLD = 'font-weight="bold"'
-_LEFT, _WIDTH, _ROW, _PANEL = 80, 1000, 26, 96
+_LEFT, _WIDTH, _ROW, _BETWEEN_PANELS = 80, 1000, 26, 44
 
 
 def panels(ours: Mapping[str, Any], plain: Mapping[str, Any] | None) -> dict[str, Spans]:
@@ -18,11 +18,15 @@ def panels(ours: Mapping[str, Any], plain: Mapping[str, Any] | None) -> dict[str
     return {title: each["spans"] for title, each in (("te_cgemm", ours), ("plain XLA", plain)) if each}
 
 
+def _lanes_of(timelines: Mapping[str, Spans]) -> tuple[str, ...]:
+    return _LANES if any(span["lane"] == "network" for spans in timelines.values() for span in spans) else _LANES[:2]
+
+
 def to_trace(timelines: Mapping[str, Spans]) -> str:
     events: list[dict[str, Any]] = []
     for pid, (title, spans) in enumerate(timelines.items(), 1):
         events.append({"ph": "M", "pid": pid, "name": "process_name", "args": {"name": f"{title} (modelled)"}})
-        for tid, lane in enumerate(_LANES, 1):
+        for tid, lane in enumerate(_lanes_of(timelines), 1):
             events.append({"ph": "M", "pid": pid, "tid": tid, "name": "thread_name", "args": {"name": lane}})
         for span in spans:
             place = {"pid": pid, "tid": _LANES.index(span["lane"]) + 1, "ts": span["start"] * 1e6}
@@ -34,12 +38,14 @@ def to_svg(timelines: Mapping[str, Spans]) -> str:
     ends = {
         title: max((span["start"] + span["seconds"] for span in spans), default=0) for title, spans in timelines.items()
     }
-    scale, height = _WIDTH / (max(ends.values()) or 1), _PANEL * len(timelines) + 30
+    lanes = _lanes_of(timelines)
+    pitch = _ROW * len(lanes) + _BETWEEN_PANELS
+    scale, height = _WIDTH / (max(ends.values()) or 1), pitch * len(timelines) + 30
     parts = []
     for panel, (title, spans) in enumerate(timelines.items()):
-        top = 30 + panel * _PANEL
+        top = 30 + panel * pitch
         parts.append(_text(_LEFT, top - 8, f"{title}: {ends[title] * 1e6:,.0f} us, modelled", _BOLD))
-        parts += [_text(10, top + row * _ROW + 16, lane) for row, lane in enumerate(_LANES)]
+        parts += [_text(10, top + row * _ROW + 16, lane) for row, lane in enumerate(lanes)]
         for span in spans:
             x, y = _LEFT + span["start"] * scale, top + _LANES.index(span["lane"]) * _ROW
             tip = f"{span['name']}: {span['seconds'] * 1e6:.0f} us"

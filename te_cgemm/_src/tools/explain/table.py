@@ -64,7 +64,8 @@ def show_details(report: Report, console: Console) -> None:
         call = f"{layer['op']} of {tuple(layer['tokens'])} tokens, kernel {tuple(layer['kernel'])}"
         _say(console, f"{call}: {layer['forward']} forward, {layer['backward']} backward; {layer['reason']}")
     busy = (_us(report[f"{name}_seconds"]) for name in ("gemm", "kernel", "link"))
-    _say(console, "GEMMs take {} us, other kernels {} us and the link {} us.".format(*busy))
+    _say(console, "GEMMs take {} us, other kernels {} us and transfers {} us.".format(*busy))
+    _say(console, f"The GEMMs lose {_us(report['contention_seconds'])} us more to the SMs that transfers hold.")
     if by_axes := [f"{axes} {_us(seconds)} us" for axes, seconds in report["exposed_seconds_by_axes"].items() if axes]:
         _say(console, f"Exposed by mesh axis: {', '.join(by_axes)}.")
 
@@ -92,6 +93,8 @@ def _remarks(report: Report) -> Iterator[str]:
         yield f"Not priced, beyond its memory traffic: {count} x {what}"
     if report["collectives"] and not any(each["hidden_behind"] for each in report["collectives"]):
         yield "No collective runs beside a GEMM. On CPU none ever does: compile for GPUs, or use --target h100."
+    if added := report.get("plain", {}).get("added_options"):
+        yield f"Plain XLA was fastest with {' '.join(f'--{name}={value}' for name, value in added.items())}"
     yield from (f"Assumed: {assumption}" for assumption in report["assumptions"])
     yield from (f"WARNING: {warning}" for warning in report["warnings"])
     if report.get("plain", {}).get("warnings"):

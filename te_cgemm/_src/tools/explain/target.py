@@ -1,12 +1,13 @@
-"""Compiling for H100s on a machine that has none, and the XLA settings that we recommend."""
+"""Compiling for H100s on a machine that has none."""
 
+import math
 from typing import Any
 
 import jax
 
 from te_cgemm._src.cluster.gpus import jax_has_cuda
-from te_cgemm._src.compat.compiling import accepts_compiler_option
 from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.config.hardware import Hardware
 
 _H100_BYTES = 79 << 30
 # An H100 SXM, as XLA's GpuTargetConfigProto describes one. Without `runtime_version`, XLA widens FP8 GEMMs.
@@ -24,18 +25,6 @@ _H100 = f"""
     platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
     runtime_version {{ major: 13 }}  dnn_version_info {{ major: 9  minor: 10 }}
 """
-# Pipelining moves a scanned layer's FSDP collectives into its neighbours. JAX 0.11 renamed its options.
-_PIPELINED = ("all_gather", "reduce_scatter", "all_reduce")
-_RECOMMENDED: dict[str, int | str] = {
-    "xla_gpu_enable_latency_hiding_scheduler": True,
-    **{f"xla_gpu_enable_pipelined_{name}": True for name in _PIPELINED},
-    **{f"xla_gpu_pipeline_{name}": "COLLECTIVE_PIPELINING_MODE_ON" for name in _PIPELINED},
-}
-# XLA runs one collective beside a kernel, so a layer's FSDP gathers hide best as one. Without FSDP, merging delays.
-_MERGED_GATHERS: dict[str, int | str] = {
-    "xla_gpu_all_gather_combine_threshold_bytes": 256 << 20,
-    "xla_gpu_enable_all_gather_combine_by_dim": False,
-}
 
 
 def h100_devices(count: int) -> list[Any]:
@@ -44,7 +33,9 @@ def h100_devices(count: int) -> list[Any]:
         raise UsageError('Compiling for H100s needs JAX\'s CUDA plugin, but no GPU: pip install "jax[cuda13]".')
     from jax.experimental import topologies
 
-    return list(topologies.get_topology_desc(platform="cuda", topology=f"1x1x{count}", target_config=_H100).devices)
+    on_a_host = min(count, Hardware.gpus_per_host)
+    topology = f"{math.ceil(count / on_a_host)}x1x{on_a_host}"
+    return list(topologies.get_topology_desc(platform="cuda", topology=topology, target_config=_H100).devices)[:count]
 
 
 def is_stand_in(device: Any) -> bool:
@@ -61,13 +52,3 @@ def compiling_for(mesh: jax.sharding.Mesh) -> Any:
 def memory_bytes(stand_in: bool) -> int | None:
     """What a program may use of one device, if that is known."""
     return _H100_BYTES if stand_in else (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-
-
-def compiler_options(*, fsdp: bool = False) -> dict[str, Any]:
-    """Settings for the outermost `jax.jit(step, compiler_options=...)`, limited to those that this XLA accepts.
-
-    Args:
-        fsdp: Whether to merge a layer's FSDP gathers too. Without FSDP that only delays transfers.
-    """
-    wanted = _RECOMMENDED | (_MERGED_GATHERS if fsdp else {})
-    return {name: value for name, value in wanted.items() if accepts_compiler_option(name, value)}

@@ -2,19 +2,23 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from te_cgemm._src.backends.marks import Mark, Scope
 from te_cgemm._src.backends.work import OWN_GEMM, Work
 from te_cgemm._src.config.errors import UsageError
-from te_cgemm._src.config.hardware import Hardware
+from te_cgemm._src.config.hardware import Hardware, Route, route_of
 from te_cgemm._src.selection.cost import Lanes
 from te_cgemm._src.tools.explain import groups
 from te_cgemm._src.tools.explain.work import is_free, work_of
 from te_cgemm._src.tools.hlo import Computation, Instruction, Module
 
 IN_KERNEL = "in-kernel"  # The kind of a transfer that a GEMM makes itself.
+_SPREAD_OVER_CARDS = ("all-gather", "all-reduce", "reduce-scatter")
+# XLA queues all collectives on one stream, except those that it has given a domain.
+_OWN_STREAM = r'"communication_domain":"\w*(SCALE_UP)'
+_COPY_ENGINES = r'"collectives_mode":"COLLECTIVES_(PEER|SYMMETRIC)'
 _TRANSFORMS = re.compile(r"\bjit\([^()]*\)|\w+\(|\)")
 _MERGED = re.compile(r"/\([^:]*:")  # As in "shared/(first:second)".
 _NOT_LAYERS = frozenset({"shard_map", "while", "body", "checkpoint", "rematted_computation", "closed_call", "remat2"})
@@ -22,7 +26,7 @@ _NOT_LAYERS = frozenset({"shard_map", "while", "body", "checkpoint", "rematted_c
 
 @dataclass(frozen=True)
 class Span:
-    lane: str  # "compute" or "link"
+    lane: str  # "compute", "link" or "network"
     kind: str  # "gemm", "kernel", "loop" or a collective's opcode
     name: str
     start: float
@@ -44,6 +48,7 @@ class Transfer:
     seconds: float
     exposed_seconds: float = 0.0
     hidden_behind: list[str] = field(default_factory=list)
+    crosses_hosts: bool = False
 
     @property
     def hidden_fraction(self) -> float:
@@ -63,6 +68,7 @@ class Transfer:
 class Timeline:
     seconds: float = 0.0
     busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("gemm", "kernel", "link"), 0.0))
+    contention_seconds: float = 0.0  # What kernels lose to the SMs that transfers hold. It is not part of `busy`.
     spans: list[Span] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     unpriced: Counter[str] = field(default_factory=Counter)
@@ -77,8 +83,11 @@ class Timeline:
         return sum(transfer.exposed_seconds * transfer.repeats for transfer in self.transfers)
 
 
-def simulate(module: Module, hardware: Hardware, mesh_shape: Mapping[str, int]) -> Timeline:
-    player = _Player(module, hardware, mesh_shape)
+def simulate(
+    module: Module, hardware: Hardware, mesh_shape: Mapping[str, int], processes: Sequence[int] = ()
+) -> Timeline:
+    """`processes` has the one that drives each device, if that is known."""
+    player = _Player(module, hardware, mesh_shape, processes)
     try:
         player.play(module.computations[module.entry], repeats=1)
         for transfer, _ in player.in_flight.values():
@@ -91,8 +100,10 @@ def simulate(module: Module, hardware: Hardware, mesh_shape: Mapping[str, int]) 
 
 
 class _Player:
-    def __init__(self, module: Module, hardware: Hardware, mesh_shape: Mapping[str, int]) -> None:
-        self.module, self.lanes, self.mesh_shape = module, Lanes(hardware), mesh_shape
+    def __init__(
+        self, module: Module, hardware: Hardware, mesh_shape: Mapping[str, int], processes: Sequence[int]
+    ) -> None:
+        self.module, self.lanes, self.mesh_shape, self.processes = module, Lanes(hardware), mesh_shape, processes
         self.timeline, self.current = Timeline(), ""
         self.in_flight: dict[str, tuple[Transfer, float]] = {}
 
@@ -141,34 +152,39 @@ class _Player:
         wire = int(
             sum(scope[name].bytes for name in collective.operands) * (1 if kind.startswith("collective") else share)
         )
-        seconds = self.lanes.hardware.transfer(wire)
-        origin = _origin(collective.op_name or start.op_name)
-        transfer = Transfer(start.name, kind, *origin, groups.axes_of(group, self.mesh_shape), wire, repeats, seconds)
-        self._begin(transfer)
+        route = route_of(self.lanes.hardware, group, in_pairs=kind not in _SPREAD_OVER_CARDS)
+        if _setting(_COPY_ENGINES, start, collective) and self._one_process_drives(group):
+            route = route._replace(sms=0)
+        origin, axes = _origin(collective.op_name or start.op_name), groups.axes_of(group, self.mesh_shape)
+        transfer = Transfer(start.name, kind, *origin, axes, wire, repeats, route.seconds(wire))
+        self._begin(transfer, route, _setting(_OWN_STREAM, start, collective))
         if not start.opcode.endswith("-start") or '"is_sync":true' in start.attributes:
             self._wait_for(start.name)
+
+    def _one_process_drives(self, group: Sequence[int]) -> bool:
+        return max(group) < len(self.processes) and len({self.processes[device] for device in group}) == 1
 
     def _gemm_with_transfer(self, call: Instruction, mark: Mark, scope: Computation, repeats: int) -> None:
         lanes, names = self.lanes, list(self.mesh_shape)
         axes, seconds = [names[i] for i in mark.axes if i < len(names)], mark.sent_bytes / lanes.hardware.link_bandwidth
         transfer = Transfer(call.name, IN_KERNEL, *_origin(call.op_name), axes, mark.sent_bytes, repeats, seconds)
-        self._begin(transfer)
+        ends = self._begin(transfer, Route(False, 0, lanes.hardware.link_bandwidth, sms=0), IN_KERNEL)
         # XLA lines the ranks up with a kernel of its own. Some tiles run with the link idle, and the rest beside it.
         gemm = Work(work_of(call, scope, self.module).traffic, mark.flops, mark.operand_bits, kind=OWN_GEMM)
-        self._run(call.name, "gemm", lanes.hardware.kernel_latency + lanes.price(gemm), repeats)
+        self._run(call.name, gemm, repeats, launches=2)
         self.timeline.flops[transfer.layer] += mark.needed_flops * repeats
         lone = lanes.price(gemm._replace(traffic=0, flops=mark.lone_flops))
-        self.in_flight[call.name] = (transfer, lanes.link_free_at + lone)
+        self.in_flight[call.name] = (transfer, ends + lone)
         self._wait_for(call.name)
 
-    def _begin(self, transfer: Transfer) -> None:
-        ends = self.lanes.send(transfer.seconds)
+    def _begin(self, transfer: Transfer, route: Route, stream: str) -> float:
+        ends, lane = self.lanes.send(transfer.seconds, route, stream), "network" if route.crosses_hosts else "link"
+        transfer.crosses_hosts = route.crosses_hosts
         self.timeline.transfers.append(transfer)
-        self.timeline.spans.append(
-            Span("link", transfer.kind, transfer.name, ends - transfer.seconds, transfer.seconds)
-        )
+        self.timeline.spans.append(Span(lane, transfer.kind, transfer.name, ends - transfer.seconds, transfer.seconds))
         self.timeline.busy["link"] += transfer.seconds * transfer.repeats
         self.in_flight[transfer.name] = (transfer, ends)
+        return ends
 
     def _wait_for(self, name: str) -> None:
         if name in self.in_flight:
@@ -181,18 +197,25 @@ class _Player:
             self.timeline.unpriced[work.unpriced] += repeats
         if work.flops:
             self.timeline.flops[_origin(instruction.op_name)[0]] += work.flops * repeats
-        self._run(instruction.name, "gemm" if work.flops else "kernel", self.lanes.price(work), repeats)
+        self._run(instruction.name, work, repeats)
 
-    def _run(self, name: str, kind: str, seconds: float, repeats: int) -> None:
+    def _run(self, name: str, work: Work, repeats: int, launches: int = 1) -> None:
+        kind, extra = "gemm" if work.flops else "kernel", (launches - 1) * self.lanes.hardware.kernel_latency
+        alone, seconds = self.lanes.price(work) + extra, self.lanes.price_now(work) + extra
         for transfer, ends in self.in_flight.values() if kind == "gemm" else ():
             if self.lanes.now < ends or not transfer.hidden_behind:
                 transfer.hidden_behind.append(name)
-        self.timeline.busy[kind] += seconds * repeats
+        self.timeline.busy[kind] += alone * repeats
+        self.timeline.contention_seconds += (seconds - alone) * repeats
         self._spend(Span("compute", kind, name, self.lanes.now, seconds))
 
     def _spend(self, span: Span) -> None:
         self.timeline.spans.append(span)
         self.lanes.now += span.seconds
+
+
+def _setting(pattern: str, start: Instruction, collective: Instruction) -> str:
+    return start.find(pattern) or collective.find(pattern)
 
 
 def _origin(op_name: str) -> tuple[str, str, str]:

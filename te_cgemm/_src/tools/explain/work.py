@@ -62,7 +62,7 @@ def _gemm(instruction: Instruction, operands: list[Instruction]) -> Work:
     lhs, result = operands[0].shapes[0], instruction.shapes[0]  # A library call also returns its workspace.
     contracted = instruction.find(r'lhs_contracting_dim(?:s=\{|ensions":\[)([^]}]*)')
     depth = math.prod(lhs.dims[int(dim)] for dim in re.findall(r"\d+", contracted))
-    accumulates = result.dtype == "f32" and instruction.find(r'"beta":([\d.]+)') not in ("", "0", "0.0")
+    accumulates = instruction.find(r'"beta":([\d.]+)') not in ("", "0", "0.0")
     traffic = sum(operand.bytes for operand in operands[:2]) + result.bytes * (not accumulates)
     return Work(traffic, 2 * depth * math.prod(result.dims), lhs.bits, 2 * result.bytes * accumulates)
 

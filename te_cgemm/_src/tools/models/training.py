@@ -10,8 +10,8 @@ import optax
 from flax import linen as nn
 from jax.sharding import Mesh, NamedSharding
 
+from te_cgemm._src.config.xla import compiler_options
 from te_cgemm._src.partition.mesh import FSDP_AXIS
-from te_cgemm._src.tools.explain.target import compiler_options
 from te_cgemm._src.tools.models.deep import Deep
 from te_cgemm._src.tools.models.gpt import RULES, Gpt
 
@@ -70,13 +70,25 @@ class Trainer:
     def _step(self, state: State, batch: Batch) -> tuple[State, jax.Array, jax.Array]:
         with nn.logical_axis_rules(RULES):
             loss, grads = jax.value_and_grad(lambda params: self.model.apply({"params": params}, batch, method="loss"))(
-                state["params"]
+                self._working_copy(state["params"])
             )
+        grads = jax.tree.map(lambda grad, param: grad.astype(param.dtype), grads, state["params"])
         updates, optimizer = self._optimizer.update(grads, state["optimizer"], state["params"])
         new = {"params": optax.apply_updates(state["params"], updates), "optimizer": optimizer}
         # One global value, so every rank skips or none does.
         finite = jnp.stack([jnp.isfinite(each).all() for each in (loss, *jax.tree.leaves(grads))]).all()
         return jax.tree.map(lambda after, before: jnp.where(finite, after, before), new, state), loss, finite
+
+    def _working_copy(self, params: Any) -> Any:
+        """The matrices in the dtype of their GEMMs. Cast inside a scan, each would be copied again for the backward
+        pass, and its gradient widened before the optimizer reads it."""
+
+        def cast(path: Any, param: jax.Array) -> jax.Array:
+            if path[-1].key == "embedding":  # Unfenced, XLA gathers it over FSDP first, at twice the size.
+                return jax.lax.optimization_barrier(param.astype(self.model.dtype))
+            return param.astype(self.model.dtype) if path[-1].key.endswith("kernel") else param
+
+        return jax.tree.map_with_path(cast, params)
 
     def _boxed_state(self) -> State:
         model = self.model.clone(collective=False)

@@ -1,0 +1,48 @@
+"""Plain collectives, with a backward pass that finishes the weights' gradient first.
+
+Under data parallelism that gradient still has to be summed over devices, which often takes longer than all of the
+layer's own transfers. XLA leaves it to the end, where nothing hides it. Here the input's gradient does.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.lax import optimization_barrier as fence
+
+from te_cgemm._src.backends.base import Wide, after
+from te_cgemm._src.backends.work import Sizes, Step
+from te_cgemm._src.backends.xla import Xla
+
+
+@dataclass(frozen=True)
+class Early(Xla):
+    name = "xla-early"
+    modelled_passes = ("backward",)
+    sums_itself = True
+
+    @classmethod
+    def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
+        gather, transpose, gemm = cls.parts(sizes, gathered=True)
+        gemms = [gemm, sizes.weights_grad, gemm._replace(hides_sum=True)]
+        if not sizes.gathers:
+            return [gather, transpose, *gemms]
+        return [*[gather, transpose] * (not reuses_gather), *gemms, cls.parts(sizes, gathered=False)[0], transpose]
+
+    def gather_gemm_grads(self, x: jax.Array, weights: jax.Array, dy: Wide) -> tuple[jax.Array, Any]:
+        stacked = self._arranged(dy[0])
+        d_weights = self.gemms.weights_grad(self.links.gather(x, self._dim), stacked, self.partial_dtype)
+        partial, sums = self._beside_sum(d_weights, stacked, weights, self.partial_dtype)
+        return self.links.scatter(partial, self._dim).astype(self.plan.dtype), sums
+
+    def gemm_scatter_grads(self, x: Wide, weights: jax.Array, dy: jax.Array) -> tuple[Wide, Any]:
+        dy = self.links.gather(dy, self._dim)
+        d_weights = self.gemms.weights_grad(self._arranged(x[0]), dy, self.partial_dtype)
+        dx, sums = self._beside_sum(d_weights, dy, weights, self.plan.dtype)
+        return (self._restored(dx),), sums
+
+    def _beside_sum(self, d_weights: jax.Array, dy: jax.Array, weights: jax.Array, dtype: Any) -> tuple[jax.Array, Any]:
+        d_weights, dy = fence((d_weights, dy))
+        sums, dx = self.summed(d_weights), self.gemms.input_grad(dy, weights, dtype)
+        # On the layer's own stream, the sum must be over before the next transfer, or XLA moves it behind that.
+        return dx if self.plan.sums_apart else after(dx, sums), sums

@@ -1,0 +1,94 @@
+"""`auto` takes its figures from the device."""
+
+import types
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
+from layers import AG, DP, LAST, TP
+
+import te_cgemm as te
+from te_cgemm._src.cluster import gpus, nvlink
+from te_cgemm._src.selection import known
+from te_cgemm._src.selection.choice import recording_decisions
+
+H100 = "NVIDIA H100 80GB HBM3"
+NVLINK, BRIDGED = "GPU0 X NV18\nGPU1 NV18 X\n", "GPU0 X NV12 PHB\nGPU1 NV12 X PHB\nGPU2 PHB PHB X\n"
+
+
+def traced_on(kind, tokens=8192, tpsp=8):
+    device = AbstractDevice(kind, 132, "gpu")
+    mesh = AbstractMesh((1, tpsp), (DP, TP), abstract_device=device)
+    operands = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((1, tokens, 8192), (8192, 10240)))
+    with jax.sharding.use_abstract_mesh(mesh), recording_decisions() as decisions:
+        program = jax.make_jaxpr(lambda x, kernel: te.dense(x, kernel, None, LAST, collective_op_set=AG))(*operands)
+    return decisions[0], str(program)
+
+
+def test_the_calibrated_gpu_has_the_default_figures():
+    assert known.hardware_of(H100) == te.Hardware()
+
+
+@pytest.mark.parametrize(
+    ("kind", "tflops", "link_gbps"),
+    [
+        ("NVIDIA A100-SXM4-80GB", 246, 200),
+        ("NVIDIA A100 80GB PCIe", 246, 21),
+        ("NVIDIA H100 PCIe", 596, 43),
+        ("NVIDIA H200", 780, 300),
+        ("NVIDIA B200", 1775, 600),
+    ],
+)
+def test_each_gpu_has_its_own_figures(kind, tflops, link_gbps):
+    hardware = known.hardware_of(kind)
+    assert (round(hardware.flops / 1e12), round(hardware.link_bandwidth / 1e9)) == (tflops, link_gbps)
+
+
+def test_the_choice_follows_the_device():
+    # An A100's GEMMs are long enough to hide the ring's transfers, and an H100's are not.
+    assert [traced_on(kind)[0].forward for kind in (H100, "NVIDIA A100-SXM4-80GB")] == ["xla", "ring"]
+
+
+@pytest.mark.parametrize("kind", ["NVIDIA L40S", "NVIDIA GH200 480GB", f"{H100} MIG 3g.40gb", "AMD Instinct MI300X"])
+def test_an_unknown_device_is_left_to_xla_and_told_how_to_measure(kind):
+    with pytest.warns(UserWarning, match=f"no model of {kind}.*te-cgemm bench --save FILE.*TE_CGEMM_WINNERS"):
+        decision, program = traced_on(kind)
+    assert (decision.forward, decision.backward, "shard_map" in program) == ("xla", "xla", False)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def make(kind, topology, hosts=(0,) * 8):
+        devices = [types.SimpleNamespace(device_kind=kind, platform="gpu", slice_index=host) for host in hosts]
+        monkeypatch.setattr(jax, "devices", lambda: devices)
+        monkeypatch.setattr(gpus, "_nvidia_smi", lambda *arguments: topology)
+        monkeypatch.setattr(nvlink, "_on_this_host", gpus.nvlink_between_all)
+        monkeypatch.setattr(nvlink, "_answers", [])
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("kind", "topology", "link_gbps"),
+    [
+        (H100, NVLINK, 300),
+        (H100, BRIDGED, 43),
+        (H100, "", 300),
+        (H100, "GPU0 X\n", 300),
+        ("NVIDIA H100 PCIe", NVLINK, 200),
+    ],
+    ids=["nvlink", "only_in_pairs", "no_nvidia_smi", "one_visible", "bridged_cards"],
+)
+def test_nvlink_is_taken_from_the_host(machine, kind, topology, link_gbps):
+    machine(kind, topology)
+    assert round(known.hardware_of(kind).link_bandwidth / 1e9) == link_gbps
+
+
+def test_ranks_that_see_different_links_take_the_same_figures(machine, monkeypatch):
+    machine(H100, BRIDGED, hosts=[0] * 4 + [1] * 4)
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert known.hardware_of(H100) == te.Hardware(gpus_per_host=4)  # They have not compared, so none trusts its own.
+    monkeypatch.setattr(nvlink, "all_gather", lambda topic, own: [True, None, own])
+    nvlink.survey()
+    assert round(known.hardware_of(H100).link_bandwidth / 1e9) == 43
