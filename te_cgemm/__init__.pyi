@@ -25,6 +25,7 @@ from ._src.fp8.state import next_fp8_state as next_fp8_state
 from ._src.fp8.state import update_collections as update_collections
 from ._src.launch.join import initialize as initialize
 from ._src.linear.sharing import share_gather as share_gather
+from ._src.ops.cross_entropy import linear_cross_entropy as linear_cross_entropy
 from ._src.ops.dense import dense as dense
 from ._src.ops.dense import gemm as gemm
 from ._src.ops.einsum import collective_einsum as collective_einsum

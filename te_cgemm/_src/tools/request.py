@@ -12,7 +12,7 @@ from te_cgemm._src.tools.flags import Backend, CheckedLayer, Dtype, flag, size
 from te_cgemm._src.tools.models.config import read_config
 from te_cgemm._src.tools.models.shapes import DEEP, PRESETS, Shapes, require_multiples, suits_cudnn
 
-MLP = "layernorm_mlp"
+MLP, LOSS = "layernorm_mlp", "linear_cross_entropy"
 _FOR_GPT = ("heads", "kv_heads", "vocabulary", "remat")
 Recipe = Literal["Float8CurrentScaling", "DelayedScaling", "MXFP8BlockScaling"]
 Remat = Literal["none", "minimal", "full"]
@@ -51,7 +51,7 @@ class Request(abc.ABC):
         """The layers of the catalogue, such as "dense-all_gather"."""
         ops = [self.collective_type] if self.collective_type else ["all_gather", "reduce_scatter"]
         functions = functions or ["dense", *[MLP] * (not self.collective_type)]
-        return list(dict.fromkeys(MLP if name == MLP else f"{name}-{op}" for name in functions for op in ops))
+        return list(dict.fromkeys(name if name in (MLP, LOSS) else f"{name}-{op}" for name in functions for op in ops))
 
     def _split(self, devices: int, tpsp: int | None) -> tuple[int, int]:
         if tpsp is None:
@@ -72,6 +72,10 @@ class CheckRequest(Request):
     backend: Annotated[list[Backend] | None, flag("May be repeated. Default: all that auto may pick here.")] = None
     dtype: Annotated[list[Dtype] | None, flag("May be repeated. Default: bfloat16.")] = None
     seed: Annotated[int, flag("Chooses the operands and cotangents.", min=0)] = 0
+
+    def __post_init__(self) -> None:
+        if LOSS in (self.layer or ()) and self.quantize_recipe:
+            raise UsageError(f"--layer {LOSS} has no FP8. Check it without --quantize-recipe.")
 
     @property
     def kinds(self) -> list[str]:

@@ -10,6 +10,7 @@ import pytest
 from te_cgemm._src import backends
 from te_cgemm._src.backends.xla import Xla
 from te_cgemm._src.linear import rule
+from te_cgemm._src.loss.pieces import Pieces
 from te_cgemm._src.tools import layers
 from te_cgemm._src.tools.check import run
 from te_cgemm._src.tools.fields import Field
@@ -61,6 +62,25 @@ def test_the_oracle_catches_a_fault_that_the_reference_shares(sizes, monkeypatch
     (case,) = run.run_check(Request(**GATHER, **sizes))["cases"]
     assert wrong(case, against="reference") == set()
     assert wrong(case, subject="reference") == wrong(case, subject="ring") == {"output", "d_x", "d_kernel"}
+
+
+@pytest.mark.parametrize(
+    ("method", "change", "tensors"),
+    [
+        (None, None, set()),
+        ("_d_logits", lambda d_logits: d_logits.at[:, -1].set(0), {"d_x", "d_kernel"}),
+        pytest.param("_added", lambda total: total / 2, {"d_kernel"}, marks=pytest.mark.sweep),
+        pytest.param("_summary", lambda each: each.at[:, 2].set(0), {"output"}, marks=pytest.mark.sweep),
+    ],
+    ids=["no_fault", "column_dropped", "pieces_averaged", "label_ignored"],
+)
+def test_a_fault_in_the_loss_is_caught(method, change, tensors, monkeypatch):
+    if method:
+        sound = getattr(Pieces, method)
+        monkeypatch.setattr(Pieces, method, lambda *args: change(sound(*args)))
+    report = run.run_check(Request(layer=["linear_cross_entropy"], **SAMPLED))
+    # Random labels' logits average to nothing, so only each token's own loss shows them.
+    assert [wrong(case) for case in report["cases"]] == [tensors, tensors - {"output"}]
 
 
 def test_a_silent_fallback_fails_although_its_numbers_are_right(monkeypatch):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from te_cgemm._src.backends import AUTO, named
+from te_cgemm._src.backends import AUTO, PLAIN, named
 from te_cgemm._src.cluster.exchange import all_gather
 from te_cgemm._src.config import contexts
 from te_cgemm._src.fp8.precision import exact_float32
@@ -20,9 +20,10 @@ from te_cgemm._src.selection.fastest import covering_choices
 from te_cgemm._src.selection.picks import Choice
 from te_cgemm._src.tools.check import evidence, sample
 from te_cgemm._src.tools.check.compare import FP8_LIMIT, FP8_ORACLE_LIMIT, LIMITS, Comparison
+from te_cgemm._src.tools.check.loss import REDUCTIONS, LossCase
 from te_cgemm._src.tools.check.shards import compare_everywhere, same_shard_of
 from te_cgemm._src.tools.layers import Layer, arrange, recipe_of
-from te_cgemm._src.tools.request import CheckRequest
+from te_cgemm._src.tools.request import LOSS, CheckRequest
 
 Report = dict[str, Any]
 
@@ -32,9 +33,12 @@ def run_check(request: CheckRequest, begin: Callable[[str], None] = lambda step:
     positions = sample.choose_positions(shapes, mesh.shape[TPSP_AXIS], request.seed)
     with jax.set_mesh(mesh), exact_float32(), recipe_of(request):
         for dtype, kind in itertools.product(request.dtype or ["bfloat16"], request.kinds):
-            layer = Layer(kind, shapes, dtype, mesh, for_check=True, seed=request.seed)
-            begin(f"checking {_name(layer)}")
-            cases += _check(layer, _choices(layer, request.backend or [AUTO]), positions)
+            layer = Layer("dense-all_gather" if kind == LOSS else kind, shapes, dtype, mesh, True, True, request.seed)
+            begin(f"checking {f'{kind}-{dtype}' if kind == LOSS else _name(layer)}")
+            if kind == LOSS:
+                cases += _check_loss(layer, positions)
+            else:
+                cases += _check(layer, _choices(layer, request.backend or [AUTO]), positions)
     caveats = [named(name).peers_on(mesh) for name in dict.fromkeys(name for case in cases for name in case["peers"])]
     alone = ["The TPSP size is 1, so no all-gather or reduce-scatter was checked."] * (mesh.shape[TPSP_AXIS] == 1)
     return {
@@ -85,10 +89,19 @@ def _check(layer: Layer, choices: Sequence[Choice], positions: np.ndarray) -> It
         yield _report(layer, choice, limit, comparisons + trust, problems)
 
 
+def _check_loss(layer: Layer, positions: np.ndarray) -> Iterator[Report]:
+    """It has plain collectives on every backend."""
+    for reduction in REDUCTIONS:
+        comparisons = LossCase(layer, reduction).compare(positions)
+        report = _report(layer, picks.everywhere(PLAIN, 1), LIMITS[layer.dtype], comparisons, [])
+        yield report | {"name": f"{LOSS}-{reduction}-{layer.dtype}"}
+
+
 def _report(layer: Layer, choice: Choice, limit: float, comparisons: list[Comparison], problems: list[str]) -> Report:
     failures = problems + [each.describe() for each in comparisons if not each.ok]
     stand_ins = {each.name: each.peers_on(layer.mesh) for each in picks.backends_in(choice)}
     by_tensor = {name: [each for each in comparisons if each.tensor == name] for name in layer.results}
+    by_tensor = {name: group for name, group in by_tensor.items() if group}
     return {
         "name": _name(layer),
         "backend": picks.label(choice),

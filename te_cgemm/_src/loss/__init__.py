@@ -1,0 +1,1 @@
+"""The output projection and its loss, with no whole array of logits."""

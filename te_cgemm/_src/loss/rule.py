@@ -1,0 +1,127 @@
+"""The loss on every device of a plan, and its derivative rules.
+
+The gradients need the logits. A sum's cotangent is one number, so its forward pass computes them while it has the
+logits, and its backward pass only scales them. Each token's own cotangent comes too late for that, so the backward
+pass of the unreduced loss computes the logits again.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from te_cgemm._src.backends.links import Links, NoLinks
+from te_cgemm._src.backends.marks import Scope
+from te_cgemm._src.compat.variance import vary_if_reduced, vary_over, varying_axes
+from te_cgemm._src.config.environment import Variable
+from te_cgemm._src.linear.manual import map_remaining_axes
+from te_cgemm._src.linear.sharded import pad_sequence, spec_within, unpad_sequence
+from te_cgemm._src.loss.pieces import Pieces
+from te_cgemm._src.partition.collectives import CollectiveOp
+from te_cgemm._src.partition.layout import axes_in, retype
+from te_cgemm._src.partition.mesh import Axes
+from te_cgemm._src.partition.plan import Plan
+from te_cgemm._src.partition.weights import Weights, to_gradients, to_matrix
+
+NAME = "loss"  # What `explain` shows in a backend's place.
+
+
+@dataclass(frozen=True)
+class Loss:
+    plan: Plan | None  # None without a mesh.
+    vocabulary: int
+    z_loss: float
+    precision: Any
+
+    @property
+    def axes(self) -> Axes:
+        """Those that split the tokens."""
+        return axes_in(self.plan.narrow_tokens) if self.plan else ()
+
+    def pieces(self, dtype: Any) -> Pieces:
+        # A sum's gradients are added up before they are scaled, which float16 has not the range for.
+        is_narrow = dtype == jnp.bfloat16 and not Variable.REDUCE_IN_FLOAT32.is_on()
+        links = Links(self.plan.group) if self.plan else NoLinks()
+        return Pieces(links, self.vocabulary, self.z_loss, self.precision, dtype if is_narrow else _wide(dtype))
+
+    def matrix(self, x: jax.Array, weights: jax.Array) -> jax.Array:
+        cast = weights.astype(x.dtype)
+        return to_matrix(self.plan, self.plan.weights, [Weights(cast)], varying_axes(x)) if self.plan else cast
+
+    def summed(self, weights: jax.Array, d_matrix: jax.Array) -> jax.Array:
+        return to_gradients(self.plan, self.plan.weights, [Weights(weights)], d_matrix)[0] if self.plan else d_matrix
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def run(loss: Loss, reduces: bool, x: jax.Array, weights: jax.Array, labels: jax.Array) -> Any:
+    """Each token's loss, or their sum and the number of tokens that have a label."""
+    plan, axes = loss.plan, loss.axes
+
+    def on_device(x: jax.Array, weights: jax.Array, labels: jax.Array) -> Any:
+        x, weights = map(vary_if_reduced, (x, weights))
+        varying = set(axes).union(*map(varying_axes, (x, weights, labels)))
+        # Over the axes of a user's own shard_map, the weights' gradient is summed by JAX, after it has been scaled.
+        weights = vary_over(weights, varying - set(axes))
+        flat = vary_over(x, varying).reshape(-1, x.shape[-1]), weights, vary_over(labels, varying).ravel()
+        if not reduces:
+            return _each(loss, *flat).reshape(labels.shape)
+        return _total(loss, *flat), jax.lax.psum((flat[2] >= 0).sum(), axes)
+
+    if not (plan and plan.mapped_axes):
+        return on_device(x, weights, labels)
+    tokens, stored = plan.narrow_tokens, plan.weights[0].layout
+    in_specs = spec_within(plan, (*tokens, ()), x), spec_within(plan, stored, weights), spec_within(plan, tokens)
+    x, labels = pad_sequence(plan, x, (*tokens, ())), pad_sequence(plan, labels, tokens, fill=-1)
+    mapped = map_remaining_axes(plan, on_device, in_specs, jax.P() if reduces else in_specs[2])
+    result = mapped(x, retype(weights, stored, plan.mesh), labels)
+    return result if reduces else unpad_sequence(plan, result, tokens)
+
+
+def _scope(direction: str) -> Any:
+    return jax.named_scope(str(Scope(NAME, CollectiveOp.ALL_GATHER.value, direction)))
+
+
+def _wide(dtype: Any) -> Any:
+    return jnp.promote_types(dtype, jnp.float32)
+
+
+def _losses(loss: Loss, x: jax.Array, weights: jax.Array, labels: jax.Array) -> jax.Array:
+    with _scope("forward"):
+        return loss.pieces(x.dtype).losses(x, loss.matrix(x, weights), labels)
+
+
+def _sum(loss: Loss, x: jax.Array, weights: jax.Array, labels: jax.Array) -> jax.Array:
+    return jax.lax.psum(_losses(loss, x, weights, labels).sum(), loss.axes)
+
+
+def _each_backward(loss: Loss, saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+    # Tied to the cotangent, these logits cannot be merged with the forward pass's, which would then stay in memory.
+    x, weights, labels = saved
+    x, cotangent = jax.lax.optimization_barrier((x, cotangent))
+    with _scope("backward"):
+        _, dx, d_matrix = loss.pieces(x.dtype).with_gradients(x, loss.matrix(x, weights), labels, cotangent)
+        return dx.astype(x.dtype), loss.summed(weights, d_matrix).astype(weights.dtype), None
+
+
+def _total_forward(loss: Loss, x: jax.Array, weights: jax.Array, labels: jax.Array) -> tuple[jax.Array, Any]:
+    with _scope("forward"):
+        losses, dx, d_matrix = loss.pieces(x.dtype).with_gradients(x, loss.matrix(x, weights), labels, None)
+    return jax.lax.psum(losses.sum(), loss.axes), (x, weights, dx, d_matrix)
+
+
+def _total_backward(loss: Loss, saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+    x, weights, dx, d_matrix = saved
+    with _scope("backward"):
+        if not varying_axes(x):  # In an unchecked shard_map, the transpose of the sum over devices is another.
+            cotangent = jax.lax.psum(cotangent, loss.axes)
+        # Scaled last, the gradient needs no pass of its own.
+        d_weights = loss.summed(weights, d_matrix) * cotangent
+        return (dx * cotangent).astype(x.dtype), d_weights.astype(weights.dtype), None
+
+
+_each = jax.custom_vjp(_losses, nondiff_argnums=(0,))
+_each.defvjp(lambda loss, *operands: (_losses(loss, *operands), operands), _each_backward)
+_total = jax.custom_vjp(_sum, nondiff_argnums=(0,))
+_total.defvjp(_total_forward, _total_backward)
