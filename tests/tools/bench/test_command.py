@@ -14,7 +14,7 @@ def test_bench_saves_a_winner_that_auto_then_follows(jobs):
     report = json.loads(job.stdout)
     rows = {row["name"]: row for row in report["cases"][1]["candidates"]}
     rows.pop("te", None)  # Where TE is installed, a row says why it cannot run.
-    assert list(rows) == ["gemm alone", "collective alone", "plain", "xla", "ring", "ring-bulk", "auto"]
+    assert list(rows) == ["gemm alone", "collective alone", "plain", "xla", "ring", "ring-bulk", "xla-early", "auto"]
     assert rows["ring"]["speedup"] == rows["plain"]["seconds"] / rows["ring"]["seconds"]
     assert "show nothing about overlap" in report["warnings"][0]
     assert "ring-bulk" in (jobs.folder / "plot.svg").read_text()
@@ -53,6 +53,9 @@ def test_a_whole_step_and_its_utilization_gate(jobs, model, peak, status):
     on, _ = report["cases"][0]["candidates"]
     assert job.status == status, job.text
     assert on["utilization"] == pytest.approx(report["flops_per_step"] / 2 / on["seconds"] / 1e12 / peak)
+    half_masked = 6 * 8 * 48 * 2 * 48 * 96 * (model == "gpt")  # Tokens, layers, keys and features.
+    assert report["flops_per_step"] - report["causal_flops_per_step"] == half_masked
+    assert on["causal_utilization"] == pytest.approx(report["causal_flops_per_step"] / 2 / on["seconds"] / 1e12 / peak)
     assert list((jobs.folder / "trace").rglob("*.xplane.pb"))
     assert jobs.run(*CLI, "explain", "--hlo", "hlo/collectives-on.after_optimizations.txt").status == 0
 

@@ -58,7 +58,7 @@ def test_what_cannot_be_used_is_refused_with_its_cause(tmp_path, config, flags, 
 def test_explain_takes_a_config_and_remat_trades_memory_for_arithmetic(jobs):
     (jobs.folder / "config.json").write_text(json.dumps(GEMMA))
     command = [*CLI, "explain", "--target", "h100", "-n", 2, "--model", "gpt", "--config", "config.json", "--json"]
-    sizes = ["--layers", 4, "--vocabulary", 768, "--seq-len", 2048]
+    sizes = ["--layers", 4, "--vocabulary", 768, "--seq-len", 2048, "--no-tune-plain"]
     minimal, full = (json.loads(jobs.run(*command, *sizes, "--remat", each).stdout) for each in ("minimal", "full"))
     assert 1.15 < full["flops"] / minimal["flops"] < 4 / 3
     assert full["memory"]["temporary_bytes"] < minimal["memory"]["temporary_bytes"]

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from te_cgemm._src.backends import AUTO
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.selection.choice import use_backend
+from te_cgemm._src.selection.known import peak_tflops_of
 from te_cgemm._src.tools import outputs
 from te_cgemm._src.tools.bench.flags import BenchFlags
 from te_cgemm._src.tools.bench.timing import time_interleaved
@@ -23,15 +24,13 @@ from te_cgemm._src.tools.request import SpeedRequest
 
 Row = dict[str, Any]
 ON, OFF = "collectives on", "collectives off"
-# Dense 16-bit TFLOP/s from NVIDIA's data sheets, by a part of the device's name. The first match counts.
-_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
 def bench_step(
     request: SpeedRequest, flags: BenchFlags, shapes: Shapes, mesh: Mesh, on_round: Callable[[], None]
 ) -> Row:
     device, steps, rows = jax.local_devices()[0].device_kind, dict[str, Any](), dict[str, Row]()
-    peak = flags.peak_tflops or next((peak for name, peak in _PEAKS.items() if name in device), None)
+    peak = flags.peak_tflops or peak_tflops_of(device)
     if flags.min_utilization is not None and peak is None:
         raise UsageError(f"--min-utilization: the peak of {device} is unknown. Pass --peak-tflops.")
     trainers = {name: make_trainer(request, shapes, mesh, name == ON) for name in (ON, OFF)}
@@ -58,15 +57,16 @@ def bench_step(
                     flags.dump_hlo.mkdir(parents=True, exist_ok=True)
                     path.write_text(steps[name].as_text(), encoding="utf-8")
         timings = time_interleaved({name: partial(advance, name) for name in steps}, flags.rounds, on_round)
-    flops = trainers[ON].model.flops_per_step()
+    flops, causal = (trainers[ON].model.flops_per_step(causal=each) for each in (False, True))
     for name, (seconds, spread) in timings.items():
         tflops = flops / mesh.size / seconds / 1e12
         rows[name] |= {"seconds": seconds, "spread": spread, "speedup": timings[OFF].median / seconds}
         rows[name] |= {"tokens_per_second": shapes.batch * shapes.sequence / seconds, "tflops_per_device": tflops}
         rows[name]["utilization"] = peak and tflops / peak
+        rows[name]["causal_utilization"] = peak and tflops / peak * causal / flops
     on, off = rows[ON]["first_loss"], rows[OFF]["first_loss"]
     if on is None or off is None or abs(on - off) > LIMITS[request.dtype] * abs(off):
         rows[ON]["wrong"] = [f"the first loss is {on} with collectives and {off} without"]
     case: Row = {"name": f"{request.model}-{request.dtype}", "pass": "training step", "ok": "wrong" not in rows[ON]}
     case |= {"sizes": {"layers": shapes.layers, **shapes.to_json()}, "candidates": list(rows.values())}
-    return report | {"flops_per_step": flops, "peak_tflops": peak, "cases": [case]}
+    return report | {"flops_per_step": flops, "causal_flops_per_step": causal, "peak_tflops": peak, "cases": [case]}

@@ -36,6 +36,6 @@ class Deep(nn.Module):
         }
 
     @nn.nowrap
-    def flops_per_step(self) -> int:
+    def flops_per_step(self, causal: bool = False) -> int:
         s = self.shapes
         return 6 * s.batch * s.sequence * s.layers * s.hidden**2

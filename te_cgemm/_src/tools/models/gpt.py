@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
+from te_cgemm._src.config.contexts import collectives_off
 from te_cgemm._src.fp8.sets import NVTE_FP8_COLLECTION_NAME
 from te_cgemm._src.linear.remat import te_gemms_saveable
-from te_cgemm._src.ops.layernorm_dense import layernorm_dense
+from te_cgemm._src.ops.cross_entropy import linear_cross_entropy
+from te_cgemm._src.ops.dense import dense
+from te_cgemm._src.ops.norm import normalize
 from te_cgemm._src.partition.collectives import CollectiveOp, CollectiveOpSet
 from te_cgemm._src.partition.logical import with_sharding_constraint_by_logical_axes as constrain
 from te_cgemm._src.partition.mesh import DP_AXIS, FSDP_AXIS, TPSP_AXIS
@@ -28,6 +31,7 @@ RULES = (
 )
 TOKENS = ("batch", "sequence", None)
 EPSILON = 1e-5
+_HEAD_AXES = ("embed", "vocabulary")
 _VOCABULARY_MULTIPLE = 384  # So that every usual TP size divides the table.
 _INIT = nn.initializers.normal(0.02)
 
@@ -77,10 +81,10 @@ class Block(nn.Module):
         )
 
         def attend(x: jax.Array) -> jax.Array:
-            return causal_attention(qkv(x)[0], ("batch", None, "heads"), may_fuse=not self.is_initializing())
+            return out(causal_attention(qkv(x)[0], ("batch", None, "heads"), may_fuse=not self.is_initializing()))
 
-        heads, overlapped_mlp = mlp.overlap_with(attend, x)
-        x += out(heads)
+        attended, overlapped_mlp = mlp.overlap_with(attend, x)
+        x += attended
         y, _ = overlapped_mlp(x)
         return constrain(x + y, TOKENS), None
 
@@ -92,8 +96,26 @@ class Gpt(nn.Module):
     collective: bool = True
     dtype: Any = jnp.bfloat16
 
-    @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
+        logits = constrain(self._logits(*self._features(tokens)).astype(jnp.float32), ("batch", None, "vocabulary"))
+        return jnp.where(jnp.arange(logits.shape[-1]) < self.shapes.vocabulary, logits, -jnp.inf)
+
+    def loss(self, batch: dict[str, jax.Array]) -> jax.Array:
+        (x, head), vocabulary = self._features(batch["tokens"]), self.shapes.vocabulary
+        # Without collectives, this is the loss on whole logits.
+        with collectives_off(collectives_off.value or not self.collective):
+            return linear_cross_entropy(
+                x, head, batch["targets"], reduction="mean", vocabulary_size=vocabulary, kernel_axes=_HEAD_AXES
+            )
+
+    @nn.nowrap
+    def _logits(self, x: jax.Array, head: jax.Array) -> jax.Array:
+        op_set = CollectiveOpSet.create(_op(CollectiveOp.ALL_GATHER, self.collective))
+        return dense(x, head, contracting_dims=((2,), (0,)), kernel_axes=_HEAD_AXES, collective_op_set=op_set)
+
+    @nn.compact
+    def _features(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The last norm's result, and the weights that turn it into logits."""
         s = self.shapes
 
         def param(name: str, init: Any, shape: tuple[int, ...], *axes: str | None) -> Any:
@@ -113,24 +135,7 @@ class Gpt(nn.Module):
         x, _ = blocks(s, self.collective, name="blocks")(x, None)
         gamma = param("scale", nn.initializers.ones, (s.hidden,))
         beta = None if s.gated else param("ln_bias", nn.initializers.zeros, (s.hidden,))
-        logits = layernorm_dense(
-            x,
-            table.T,
-            gamma,
-            beta,
-            norm_type=s.norm_type,
-            epsilon=EPSILON,
-            kernel_axes=("embed", "vocabulary"),
-            collective_op_set=CollectiveOpSet.create(_op(CollectiveOp.ALL_GATHER, self.collective)),
-        )
-        logits = constrain(logits.astype(jnp.float32), ("batch", None, "vocabulary"))
-        return jnp.where(jnp.arange(logits.shape[-1]) < s.vocabulary, logits, -jnp.inf)
-
-    def loss(self, batch: dict[str, jax.Array]) -> jax.Array:
-        logits = self(batch["tokens"])
-        # A masked sum, unlike indexing, leaves the vocabulary sharded.
-        chosen = jnp.where(jnp.arange(logits.shape[-1]) == batch["targets"][..., None], logits, 0).sum(-1)
-        return jnp.mean(jax.nn.logsumexp(logits, axis=-1) - chosen)
+        return normalize(x, gamma, beta, s.norm_type, False, EPSILON), table.T
 
     @nn.nowrap
     def example_batch(self) -> dict[str, jax.Array]:
@@ -139,10 +144,14 @@ class Gpt(nn.Module):
         return {"tokens": tokens[:, :-1], "targets": tokens[:, 1:]}
 
     @nn.nowrap
-    def flops_per_step(self) -> int:
-        """Of the matrix products, forward and backward, with attention's counted in full and nothing recomputed."""
+    def flops_per_step(self, causal: bool = False) -> int:
+        """Of the matrix products, forward and backward, with nothing recomputed.
+
+        Attention's count in full, or with `causal` at the half that the mask leaves.
+        """
         s = self.shapes
-        attention = 2 * s.hidden * (s.heads + s.kv_heads) * s.head_size + 2 * s.sequence * s.heads * s.head_size
+        scores = (1 if causal else 2) * s.sequence * s.heads * s.head_size
+        attention = 2 * s.hidden * (s.heads + s.kv_heads) * s.head_size + scores
         per_token = s.layers * (attention + (2 + s.gated) * s.hidden * s.ffn) + s.hidden * padded_vocabulary(s)
         return 6 * s.batch * s.sequence * per_token
 
