@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
-from layers import AG, DP, LAST, TP
+from layers import AG, DP, LAST, OP_SETS, TP, collectives_in, dense_layer, mesh_of, mlp_layer
 
 import te_cgemm as te
 from te_cgemm._src.cluster import gpus, nvlink
-from te_cgemm._src.selection import known
+from te_cgemm._src.selection import choice, known
 from te_cgemm._src.selection.choice import recording_decisions
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -55,6 +55,20 @@ def test_an_unknown_device_is_left_to_xla_and_told_how_to_measure(kind):
     with pytest.warns(UserWarning, match=f"no model of {kind}.*te-cgemm bench --save FILE.*TE_CGEMM_WINNERS"):
         decision, program = traced_on(kind)
     assert (decision.forward, decision.backward, "shard_map" in program) == ("xla", "xla", False)
+
+
+@pytest.mark.filterwarnings("ignore:The collective layers are left to XLA")
+@pytest.mark.parametrize("explicit", [False, pytest.param(True, marks=pytest.mark.sweep)], ids=["auto", "explicit"])
+@pytest.mark.parametrize("name", ["all_gather", "reduce_scatter", "mlp"])
+def test_a_layer_that_is_left_to_xla_keeps_its_results_and_its_layout(name, explicit, monkeypatch):
+    layer = mlp_layer() if name == "mlp" else dense_layer(OP_SETS[name])
+    layer.specs = dict.fromkeys(layer.specs, ())  # So that XLA cannot take the layout from them.
+    mesh = mesh_of(2, 4, explicit=explicit)
+    monkeypatch.setattr(choice, "kind_of", lambda mesh: "NVIDIA L40S")
+    compiled = layer.verify(mesh, "auto")
+    assert "collective-permute" not in collectives_in(compiled, lambda op_name: "te_cgemm" in op_name)
+    wanted = jax.P(DP, None, TP) if name == "all_gather" else jax.P(DP, TP)
+    assert compiled.output_shardings["output"].is_equivalent_to(jax.NamedSharding(mesh, wanted), 3)
 
 
 @pytest.fixture

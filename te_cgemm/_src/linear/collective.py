@@ -1,6 +1,6 @@
 """Running a plan: choose its backends, then take each product through the derivative rule on every device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from te_cgemm._src.fp8.limits import require_blocks_in_shards
 from te_cgemm._src.fp8.uses import shared
 from te_cgemm._src.linear.activation import Activation, Function
 from te_cgemm._src.linear.projection import Projection
-from te_cgemm._src.linear.relay import Baton, relay_for
+from te_cgemm._src.linear.relay import Baton, Relay, relay_for
 from te_cgemm._src.linear.rule import Product, multiply
 from te_cgemm._src.linear.sharded import Biases, Quantizers, Results, add_bias, run_on_shards
 from te_cgemm._src.partition.layout import constrain, impose, without
@@ -40,35 +40,53 @@ class Joint:
         return self.dropout(inner) if self.dropout else inner
 
 
-def run(plan: Plan, x: jax.Array, projections: Sequence[Projection], joint: Joint | None = None) -> list[jax.Array]:
-    """The results of the projections that make up the plan's last product, or none if plain dots are best."""
+def run(
+    plan: Plan,
+    x: jax.Array,
+    projections: Sequence[Projection],
+    plainly: Callable[[], Sequence[jax.Array]],
+    joint: Joint | None = None,
+) -> list[jax.Array]:
+    """The results of the projections that make up the plan's last product. `plainly` gives them by plain dots."""
     mesh, quantizers, last = plan.mesh, [each.quantizers for each in projections], plan.products[-1]
     require_blocks_in_shards(plan, quantizers)
-    biases = [each.bias for each in projections]
-    relay = relay_for(plan, (x, biases, [each.weights for each in projections]))
+    relay = relay_for(plan, (x, [(each.weights, each.bias) for each in projections]))
     plan = replace(plan, in_relay=bool(relay), sums_apart=has_own_stream(plan.dp_axes, mesh))
     # A plain dot has no part in a relay, no use for gathered weights, and no place in a user's shard_map.
-    is_bound = (
-        relay or mesh.manual_axes or any(each.quantizers or each.weights.gathered is not None for each in projections)
-    )
-    if not (strategies := choose(plan, quantizers[: len(plan.products)], may_decline=not is_bound)):
-        return []
-    # The plan's layout, since the named one may have the sequence whole, which would gather it once more.
-    x = constrain(x, projections[0].settings.input_layout and plan.input_layout(plan.weights[0]), mesh)
-    # The plan imposes its own layout anyway, and a scan would save a copy of weights that have a constraint.
-    weights = [
-        each.weights.for_input(x, None if each.weights_layout == planned.layout else each.weights_layout, mesh)
-        for each, planned in zip(projections, plan.weights, strict=True)
-    ]
-    results, baton = _collective(strategies, joint, x, weights, biases, quantizers, relay and relay.baton)
-    if relay:
-        relay.baton = baton
+    is_bound = relay or mesh.manual_axes or any(quantizers)
+    is_bound = is_bound or any(each.weights.gathered is not None for each in projections)
+    if strategies := choose(plan, quantizers[: len(plan.products)], may_decline=not is_bound):
+        results = _on_backends(strategies, joint, x, projections, relay)
+    else:  # Callers rely on the layouts, whichever way the layer runs.
+        results = [impose(y, plan.output_layout(each), mesh) for y, each in zip(plainly(), last, strict=True)]
     # Heads that were split apart are made whole: XLA gives attention a wrong key gradient when it does that by itself.
     outputs = [
         impose(y, without(plan.output_layout(each), plan.group.axes), mesh) if each.splits_heads_apart else y
         for y, each in zip(results, last, strict=True)
     ]
     return [constrain(y, each.output_layout, mesh) for y, each in zip(outputs, projections[-len(last) :], strict=True)]
+
+
+def _on_backends(
+    strategies: tuple[Strategy, ...],
+    joint: Joint | None,
+    x: jax.Array,
+    projections: Sequence[Projection],
+    relay: Relay | None,
+) -> Sequence[jax.Array]:
+    plan = strategies[0].forward.plan
+    # The plan's layout, since the named one may have the sequence whole, which would gather it once more.
+    x = constrain(x, projections[0].settings.input_layout and plan.input_layout(plan.weights[0]), plan.mesh)
+    # The plan imposes its own layout anyway, and a scan would save a copy of weights that have a constraint.
+    weights = [
+        each.weights.for_input(x, None if each.weights_layout == planned.layout else each.weights_layout, plan.mesh)
+        for each, planned in zip(projections, plan.weights, strict=True)
+    ]
+    biases, quantizers = [each.bias for each in projections], [each.quantizers for each in projections]
+    results, baton = _collective(strategies, joint, x, weights, biases, quantizers, relay and relay.baton)
+    if relay:
+        relay.baton = baton
+    return results
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -80,9 +98,9 @@ def _collective(strategies: tuple[Strategy, ...], joint: Joint | None, *operands
         last, count = products[-1], len(products[-1].weights)
         value: Any = x if last.gathers else (x,)
         if joint:
-            # The activation treats tokens alike, so they may be gathered in the order that needs no transpose.
             # Left to itself, XLA starts neither sum before both GEMMs' gradients are done.
             inner = Baton.new(varying_axes(x)) if plan.sums_apart and not plan.in_relay else None
+            # The activation treats tokens alike, so they may be gathered in the order that needs no transpose.
             value, inner = multiply(products[0], x.reshape(1, -1, x.shape[2]), weights[:1], quantizers[0], inner)
             baton = baton or inner
             value = tuple(checkpoint_name(add_bias(each, biases[0]), joint.name) for each in value)

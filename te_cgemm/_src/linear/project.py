@@ -30,31 +30,39 @@ def project(x: jax.Array, projection: Projection) -> jax.Array:
 
 def project_twice(x: jax.Array, first: Projection, joint: Joint, second: Projection) -> jax.Array:
     """Two layers in series. They share one plan, and stay on shards, unless something needs the whole inner array."""
-    named, op, is_plain = _layout_to_return(x, first), first.settings.op, contexts.collectives_off.value
+    named, op = _layout_to_return(x, first), first.settings.op
+
+    def in_series() -> jax.Array:
+        return project(joint.on_whole(project(x, first)), replace(second, output_layout=known_layout(x, named)))
+
+    def plainly() -> list[jax.Array]:
+        with contexts.collectives_off(True):
+            return [in_series()]
+
     if not (op.is_none or second.settings.op.is_none or first.low_rank) and joint.suits_shards:
         pair = first.ready_for(x), replace(second, output_layout=named).ready_for((x, first.weights))
         plan, waste = plan_for(x, pair)
         # Padding would enter the FP8 scale.
         if plan and not (plan.is_nested or (plan.padding and second.quantizers)) and runs_its_plan(waste, op):
             with _named_for_explain():
-                if results := run(plan, x, pair, joint):
-                    return results[0]
-            is_plain = True
-    with contexts.collectives_off(is_plain):
-        return project(joint.on_whole(project(x, first)), replace(second, output_layout=known_layout(x, named)))
+                return run(plan, x, pair, plainly, joint)[0]
+    return in_series()
 
 
 def _side_by_side(x: jax.Array, projections: Sequence[Projection]) -> list[jax.Array]:
     (plan, waste), settings = plan_for(x, projections), projections[0].settings
-    with _named_for_explain():
-        if plan and runs_its_plan(waste, settings.op):
-            if results := run(plan, x, projections):
-                return results
-        elif waste and not contexts.collectives_off.value:
-            tokens, weights = x.shape[: -settings.contracting], projections[0].weights.stored.shape
-            report_left_to_xla(waste, settings.op, tokens, weights)
+
+    def plainly() -> list[jax.Array]:
         with jax.named_scope(settings.op.value):
             return [as_layer_result(plain_dense(x, each)) for each in projections]
+
+    with _named_for_explain():
+        if plan and runs_its_plan(waste, settings.op):
+            return run(plan, x, projections, plainly)
+        if waste and not contexts.collectives_off.value:
+            tokens, weights = x.shape[: -settings.contracting], projections[0].weights.stored.shape
+            report_left_to_xla(waste, settings.op, tokens, weights)
+        return plainly()
 
 
 def _named_for_explain() -> contextlib.AbstractContextManager[None]:
