@@ -57,7 +57,8 @@ def test_flops_agree_with_xlas_count(gated):
 
 
 def test_the_blocks_move_activations_only_through_the_ring():
-    program = compiled(Gpt(GPT), mesh_of(2, 4, fsdp=1))
+    with te.use_backend("ring"):
+        program = compiled(Gpt(GPT), mesh_of(2, 4, fsdp=1))
     assert collectives_in(program, lambda op_name: "/while/body/" in op_name).keys() == {
         "collective-permute",
         "all-reduce",
