@@ -41,16 +41,24 @@ def batched(loss):
     return lambda variables, x: jax.vmap(loss, (None, 0))(variables, jnp.stack([x, 2 * x])).sum()
 
 
+def ensemble(loss):
+    def stacked(variables, x):
+        return jax.vmap(loss, (0, None))(jax.tree.map(lambda each: jnp.stack([each, -each]), variables), x).sum()
+
+    return stacked
+
+
 @pytest.mark.parametrize(
     ("backend", "explicit", "around"),
     [
         ("auto", False, jax.checkpoint),
         pytest.param("auto", True, jax.jit, marks=pytest.mark.sweep),
         pytest.param("auto", False, batched, marks=pytest.mark.sweep),
+        pytest.param("auto", False, ensemble, marks=pytest.mark.sweep),
         pytest.param("ring", False, jax.jit, marks=pytest.mark.sweep),
         pytest.param("xla-early", True, jax.jit, marks=pytest.mark.sweep),
     ],
-    ids=["remat", "explicit", "vmap", "ring", "xla-early"],
+    ids=["remat", "explicit", "vmap", "vmap_over_weights", "ring", "xla-early"],
 )
 def test_the_gradients_stay_the_same(backend, explicit, around):
     with jax.set_mesh(mesh := mesh_of(2, 2, explicit=explicit)), te.use_backend(backend):

@@ -23,7 +23,7 @@ from te_cgemm._src.partition.plan import Plan
 
 
 class Baton(NamedTuple):
-    """One zero for each device. In a gradient, only the time at which each is ready matters."""
+    """One number for each device, which nothing reads. In a gradient, only the time at which it is ready matters."""
 
     cover: jax.Array  # Ready once a weights' gradient that was put off has been computed.
     link_free: jax.Array  # Ready once the later layer has made its transfers.
@@ -32,6 +32,11 @@ class Baton(NamedTuple):
     def new(axes: Iterable[str]) -> "Baton":
         """Inside `shard_map`."""
         return Baton(*[vary_over(jnp.zeros(1), axes)] * 2)
+
+    def handed_on_with(self, result: Any) -> "Baton":
+        """Under `vmap`, JAX needs it to be batched whenever the layer's result is."""
+        entry = jax.tree.leaves(result)[0].ravel()[:1]
+        return Baton(*(each + entry.astype(each.dtype) for each in self))
 
 
 @dataclass

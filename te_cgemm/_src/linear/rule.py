@@ -60,7 +60,8 @@ def multiply(
 def _with_rule(
     product: Product, stored_dtypes: Any, x: Any, weights: Arrays, quantizers: QuantizerSet, baton: Baton | None
 ) -> Any:
-    return _multiply(product, x, weights, quantizers)[0], baton
+    y, _ = _multiply(product, x, weights, quantizers)
+    return y, baton and baton.handed_on_with(y)
 
 
 def _multiply(product: Product, x: Any, weights: Arrays, quantizers: QuantizerSet) -> tuple[Any, Any]:
@@ -85,7 +86,7 @@ def _forward(
     product: Product, stored_dtypes: Any, x: Any, weights: Arrays, quantizers: QuantizerSet, baton: Baton | None
 ) -> tuple[Any, Any]:
     y, saved = _multiply(product, x, weights, quantizers)
-    return (jax.tree.map(as_dot_result, y), baton), saved
+    return (jax.tree.map(as_dot_result, y), baton and baton.handed_on_with(y)), saved
 
 
 def _backward(product: Product, stored_dtypes: Any, saved: Any, cotangents: Any) -> tuple[Any, ...]:
