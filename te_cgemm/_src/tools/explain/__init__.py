@@ -1,1 +1,1 @@
-"""Reading a compiled program's schedule, and pricing it on one compute lane and one link."""
+"""Reading a compiled program's schedule, and pricing its kernels and transfers."""
