@@ -29,9 +29,11 @@ from ._src.ops.cross_entropy import linear_cross_entropy as linear_cross_entropy
 from ._src.ops.dense import dense as dense
 from ._src.ops.dense import gemm as gemm
 from ._src.ops.einsum import collective_einsum as collective_einsum
+from ._src.ops.grouped_dense import grouped_dense as grouped_dense
 from ._src.ops.hook import collective_dot_general as collective_dot_general
 from ._src.ops.layernorm_dense import layernorm_dense as layernorm_dense
 from ._src.ops.layernorm_mlp import layernorm_mlp as layernorm_mlp
+from ._src.ops.moe import moe as moe
 from ._src.partition.collectives import CollectiveOp as CollectiveOp
 from ._src.partition.collectives import CollectiveOpSet as CollectiveOpSet
 from ._src.partition.collectives import noop_collective_op_set as noop_collective_op_set

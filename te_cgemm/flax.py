@@ -2,6 +2,7 @@
 
 from te_cgemm._src.modules.linen import DenseGeneral, LayerNorm, LayerNormDenseGeneral, LayerNormMLP
 from te_cgemm._src.modules.linen_hook import make_dot_general_cls
+from te_cgemm._src.modules.linen_mixture import MoEBlock
 from te_cgemm._src.partition.logical import extend_logical_axis_rules
 
 __all__ = [
@@ -9,6 +10,7 @@ __all__ = [
     "LayerNorm",
     "LayerNormDenseGeneral",
     "LayerNormMLP",
+    "MoEBlock",
     "extend_logical_axis_rules",
     "make_dot_general_cls",
 ]

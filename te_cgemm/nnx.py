@@ -6,7 +6,16 @@ from te_cgemm._src.modules.nnx import (
     LayerNorm,
     LayerNormDenseGeneral,
     LayerNormMLP,
+    MoEBlock,
     make_dot_general_cls,
 )
 
-__all__ = ["DenseGeneral", "Fp8Meta", "LayerNorm", "LayerNormDenseGeneral", "LayerNormMLP", "make_dot_general_cls"]
+__all__ = [
+    "DenseGeneral",
+    "Fp8Meta",
+    "LayerNorm",
+    "LayerNormDenseGeneral",
+    "LayerNormMLP",
+    "MoEBlock",
+    "make_dot_general_cls",
+]

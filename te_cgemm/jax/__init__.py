@@ -8,6 +8,7 @@ from te_cgemm.jax import (
     flax,
     layernorm_dense,
     layernorm_mlp,
+    moe,
     quantize,
     sharding,
 )
@@ -23,6 +24,7 @@ __all__ = [
     "fp8_autocast",
     "layernorm_dense",
     "layernorm_mlp",
+    "moe",
     "quantize",
     "sharding",
     "update_collections",

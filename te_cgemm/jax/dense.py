@@ -1,5 +1,5 @@
 """What we have of `transformer_engine.jax.dense`."""
 
-from te_cgemm import dense
+from te_cgemm import dense, grouped_dense
 
-__all__ = ["dense"]
+__all__ = ["dense", "grouped_dense"]

@@ -213,7 +213,7 @@ def test_create_set_takes_tes_arguments():
         ({"fp8_recipe": CURRENT, "fwd_dtype": jnp.bfloat16}, ValueError, "float8_e4m3fn"),
         ({"fp8_recipe": CURRENT, "quantize_meta_set": metas}, ValueError, "Float8CurrentScaling lacks"),
         ({"scaling_mode": "delayed"}, NotImplementedError, "DELAYED_TENSOR_SCALING"),
-        ({"n_groups": 2}, NotImplementedError, "n_groups"),
+        ({"n_groups": 2, "fp8_recipe": DELAYED}, NotImplementedError, "n_groups"),
     ]:
         with pytest.raises(error, match=text):
             create(**arguments)

@@ -72,6 +72,8 @@ class Backend(abc.ABC):
     alone: ClassVar[str] = ""
     is_opaque: ClassVar[bool] = False  # XLA cannot split its kernels along a vmap's dim.
     checks_on_one_gpu: ClassVar[bool] = False  # With one GPU, `check` lets its ranks share it in place of using CPUs.
+    # Into how many pieces it may cut the exchange of a mixture of experts, the usual number first. None if it has none.
+    exchange_pieces: ClassVar[tuple[int, ...]] = ()
     private_names: ClassVar[tuple[str, ...]] = ()  # Those of JAX that it needs. Without one, it alone is refused.
 
     plan: Plan

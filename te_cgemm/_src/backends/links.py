@@ -29,10 +29,14 @@ class Links:
     def scatter(self, partial: jax.Array, dim: int) -> jax.Array:
         return reduce_scatter(partial, self.group.axes, dim)
 
+    def exchange(self, parts: jax.Array) -> jax.Array:
+        """Each rank gets its part of the first dim from every rank."""
+        return jax.lax.all_to_all(parts, self.group.axes, 0, 0, tiled=True)
+
 
 @dataclass(frozen=True)
 class NoLinks(Links):
-    """Those of a device that has no mesh."""
+    """Those of a device that has no peers."""
 
     group: Group = field(default_factory=lambda: Group((), 1, (), (0,)))
 
@@ -44,6 +48,9 @@ class NoLinks(Links):
 
     def scatter(self, partial: jax.Array, dim: int) -> jax.Array:
         return partial
+
+    def exchange(self, parts: jax.Array) -> jax.Array:
+        return parts
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 
+from te_cgemm._src.backends.work import GROUPED_GEMM, Work
+
+OVERFLOW = "te_cgemm_overflow"  # Names a loop that makes no trip unless routing is uneven.
+_GROUPED = re.compile(r"te_cgemm_grouped_(\d+)_(\d+)_(\d+)_(\d+)")
 _NAME = re.compile(r"te_cgemm_work((?:_\d+){5,})")
-_SCOPE = re.compile(r"te_cgemm\.([\w-]+)\.(\w+)\.(forward|backward)")
+_SCOPE = re.compile(r"te_cgemm\.([\w-]+)\.(\w+)\.(forward|backward|routing)")
 
 
 class Scope(NamedTuple):
@@ -43,3 +47,23 @@ class Mark(NamedTuple):
             return None
         needed_flops, flops, lone_flops, bits, sent, *axes = map(int, found[1].split("_")[1:])
         return Mark(needed_flops, flops, lone_flops, bits, sent, tuple(axes))
+
+
+class GroupedMark(NamedTuple):
+    """A grouped GEMM's work if its groups are even."""
+
+    needed_flops: int
+    flops: int  # With the tiles that are computed for two groups.
+    operand_bits: int
+    traffic: int
+
+    @property
+    def work(self) -> Work:
+        return Work(self.traffic, self.flops, self.operand_bits, kind=GROUPED_GEMM)
+
+    def scope(self) -> Any:
+        return jax.named_scope("_".join(map(str, ("te_cgemm_grouped", *self))))
+
+    @staticmethod
+    def read(op_name: str) -> "GroupedMark | None":
+        return GroupedMark(*map(int, found.groups())) if (found := _GROUPED.search(op_name)) else None

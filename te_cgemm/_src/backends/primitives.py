@@ -29,3 +29,13 @@ def own_primitive(name: str, result_types: Callable[..., list[Any]], lower: Call
     mlir.register_lowering(primitive, lower)
     lower_again_for_other_devices(primitive)
     return primitive
+
+
+def lower_untyped(run: Callable[..., list[jax.Array]], context: Any, arrays: Any) -> Any:
+    """Pallas takes no array that is marked as differing between devices."""
+
+    def untyped(types: Any) -> list[Any]:
+        return [jax.core.ShapedArray(each.shape, each.dtype) for each in types]
+
+    context = context.replace(avals_in=untyped(context.avals_in), avals_out=untyped(context.avals_out))
+    return mlir.lower_fun(run, multiple_results=True)(context, *arrays)

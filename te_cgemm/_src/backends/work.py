@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from te_cgemm._src.partition.plan import Plan, WeightsPlan
 
-ATTENTION, OWN_GEMM = "attention", "own GEMM"  # Kernels that fall short of a library GEMM's rate.
+# Kernels that fall short of a library GEMM's rate.
+ATTENTION, OWN_GEMM, GROUPED_GEMM = "attention", "own GEMM", "grouped GEMM"
 
 
 class Work(NamedTuple):

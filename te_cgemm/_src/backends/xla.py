@@ -13,6 +13,7 @@ from te_cgemm._src.partition.mesh import AnyMesh
 @dataclass(frozen=True)
 class Xla(Backend):
     name = "xla"
+    exchange_pieces = (1,)
     needs_order = True
     keeps_gather = True
     modelled_passes = PASSES

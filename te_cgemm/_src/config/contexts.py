@@ -34,7 +34,7 @@ class MeshResource:
         tpsp_resource: The axis that the layers gather and scatter over. It can have no other role.
         fsdp_resource: Splits the batch, and also the dim of the weights that TPSP leaves whole.
         cp_resource: Context parallelism, which splits the sequence and is never gathered.
-        ep_resource: Expert parallelism, which splits the batch after DP and FSDP.
+        ep_resource: Expert parallelism, which splits the experts of :func:`moe`, and the batch after DP and FSDP.
         pp_resource: Pipeline parallelism. The layers do not use it: map the stages with `shard_map`, or with `vmap`
             and its `spmd_axis_name`.
 

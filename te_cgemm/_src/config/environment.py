@@ -8,6 +8,7 @@ from collections.abc import Callable
 class Variable(enum.StrEnum):
     BACKEND = "TE_CGEMM_BACKEND"
     WINNERS = "TE_CGEMM_WINNERS"
+    GROUPED_GEMM = "TE_CGEMM_GROUPED_GEMM"
     SHARE_GPUS = "TE_CGEMM_SHARE_GPUS"
     REDUCE_IN_FLOAT32 = "NVTE_JAX_ALL_REDUCE_IN_FP32"
     PRECISE_FP8_SUMS = "NVTE_FP8_GEMM_HIGH_PRECISION_ACCUMULATION"
@@ -59,6 +60,7 @@ class Variable(enum.StrEnum):
 COMPILED_IN = (
     Variable.BACKEND,
     Variable.WINNERS,
+    Variable.GROUPED_GEMM,
     Variable.SHARE_GPUS,
     Variable.REDUCE_IN_FLOAT32,
     Variable.PRECISE_FP8_SUMS,

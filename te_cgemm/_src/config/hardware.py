@@ -33,6 +33,7 @@ class Hardware:
         gpus_per_host: A mesh's devices fill one host after another, in their order.
         sms: A GPU's streaming multiprocessors.
         link_sms, network_sms: How many of them NCCL is assumed to hold during a transfer on that link.
+        grouped_gemm_efficiency: The assumed share of `flops` that the grouped GEMM reaches on the tiles it computes.
     """
 
     flops: float = 780e12
@@ -49,6 +50,7 @@ class Hardware:
     sms: int = 132
     link_sms: int = 16
     network_sms: int = 8
+    grouped_gemm_efficiency: float = 0.8
 
     def __post_init__(self) -> None:
         held = self.link_sms, self.network_sms

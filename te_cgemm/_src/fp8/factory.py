@@ -82,18 +82,25 @@ class QuantizerFactory:
             fwd_dtype, bwd_dtype: In place of the recipe's format. The first is `float8_e4m3fn`, and the second is that
                 or `float8_e5m2`.
             is_2x2x: It changes no result, and is ignored. XLA makes a transposed copy where a GEMM needs one.
-            n_groups, checkpoint_name: Not supported. Any value but None raises `NotImplementedError`.
+            n_groups: For :func:`grouped_dense` and :func:`moe`, which find their groups themselves. With any recipe
+                but `Float8CurrentScaling` it raises `NotImplementedError`.
+            checkpoint_name: Not supported. Any value but None raises `NotImplementedError`.
             quantize_meta_set: A :class:`QuantizeMetaSet`, ours or TE's, with the state to start from.
 
         Raises:
             ValueError: The arguments contradict each other.
         """
-        for name, value in (("n_groups", n_groups), ("checkpoint_name", checkpoint_name)):
-            if value is not None:
-                raise NotImplementedError(f"create_set({name}={value!r}) is not supported. Leave it out.")
+        if checkpoint_name is not None:
+            raise NotImplementedError(
+                f"create_set(checkpoint_name={checkpoint_name!r}) is not supported. Leave it out."
+            )
         if n_quantizer_sets < 1:
             raise ValueError(f"n_quantizer_sets={n_quantizer_sets}: pass 1 or more.")
         recipe = _in_formats(_recipe_of(scaling_mode, fp8_recipe), fwd_dtype, bwd_dtype)
+        if n_groups is not None and not isinstance(recipe, Float8CurrentScaling | None):
+            raise NotImplementedError(
+                f"create_set(n_groups={n_groups!r}) needs Float8CurrentScaling. Pass that recipe."
+            )
 
         def make() -> QuantizerSet:
             made = make_set(recipe, lambda name, initial: initial)

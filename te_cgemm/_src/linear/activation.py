@@ -67,18 +67,18 @@ class Activation:
 
     def __call__(self, stacked: jax.Array) -> jax.Array:
         """[..., len(functions) * features] to [..., features], in float32 inside."""
-        return jax.checkpoint(self._apply)(stacked)
+        return jax.checkpoint(self.without_remat)(stacked)
 
     def between_casts(self, stacked: jax.Array) -> jax.Array:
         """The same for FP8. Remat fences a factor of one in place of the input, which XLA can then scale in passing."""
-        apply = jax.checkpoint(lambda h, one: self._apply(h * one), prevent_cse=(False, True))
+        apply = jax.checkpoint(lambda h, one: self.without_remat(h * one), prevent_cse=(False, True))
         return apply(stacked, jnp.ones((), stacked.dtype))
 
     def of_stacked_dim(self, stacked: jax.Array) -> jax.Array:
         """[..., len(functions), features] to [..., features]. A sharded last dim stays sharded."""
         return jax.checkpoint(lambda h: self._multiply(jnp.unstack(h, axis=-2)))(stacked)
 
-    def _apply(self, stacked: jax.Array) -> jax.Array:
+    def without_remat(self, stacked: jax.Array) -> jax.Array:
         return self._multiply(jnp.split(stacked, len(self.functions), axis=-1))
 
     def _multiply(self, inputs: Sequence[jax.Array]) -> jax.Array:

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from te_cgemm._src.compat.variance import tracks_variance
-from te_cgemm._src.partition.plan import Plan
+from te_cgemm._src.partition.plan import OnMesh
 
 
-def map_remaining_axes(plan: Plan, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+def map_remaining_axes(plan: OnMesh, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
     # Mixing checked and unchecked maps would sum gradients over the outer axes twice.
     # And under `vmap(spmd_axis_name=...)`, JAX cannot differentiate a checked one.
     checked = tracks_variance(plan.mesh) and not plan.vmapped_axes

@@ -13,7 +13,7 @@ from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.linear.manual import map_remaining_axes
 from te_cgemm._src.linear.relay import Baton
 from te_cgemm._src.partition.layout import Layout, axes_in, constrain, reduced_axes, retype, to_spec, without
-from te_cgemm._src.partition.plan import Plan
+from te_cgemm._src.partition.plan import Plan, TokenPlan
 from te_cgemm._src.partition.weights import Weights
 
 Biases = Sequence[jax.Array | None]
@@ -71,23 +71,23 @@ def run_on_shards(
     return [unpad_sequence(plan, y, layout) for y, layout in zip(results, out_layouts, strict=True)], baton
 
 
-def _whole_sequence(plan: Plan, layout: Layout) -> Layout:
+def _whole_sequence(plan: TokenPlan, layout: Layout) -> Layout:
     return without(layout, layout[plan.tokens.sequence_dim])
 
 
-def spec_within(plan: Plan, layout: Layout, array: Any = None) -> jax.P:
+def spec_within(plan: TokenPlan, layout: Layout, array: Any = None) -> jax.P:
     """For our `shard_map`, which may be inside the user's."""
     return to_spec(without(layout, plan.mesh.manual_axes), frozenset() if array is None else reduced_axes(array))
 
 
-def pad_sequence(plan: Plan, x: jax.Array, layout: Layout, fill: int = 0) -> jax.Array:
+def pad_sequence(plan: TokenPlan, x: jax.Array, layout: Layout, fill: int = 0) -> jax.Array:
     if plan.padding:
         widths = [(0, plan.padding if dim == plan.tokens.sequence_dim else 0) for dim in range(x.ndim)]
         x = jnp.pad(retype(x, _whole_sequence(plan, layout), plan.mesh), widths, constant_values=fill)
     return retype(x, layout, plan.mesh)
 
 
-def unpad_sequence(plan: Plan, y: jax.Array, layout: Layout) -> jax.Array:
+def unpad_sequence(plan: TokenPlan, y: jax.Array, layout: Layout) -> jax.Array:
     if not plan.padding:
         return y
     dim = plan.tokens.sequence_dim

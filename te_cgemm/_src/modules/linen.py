@@ -25,7 +25,7 @@ def _unboxed(boxed: Mapping[str, Any]) -> dict[str, jax.Array]:
     return {name: box.value if isinstance(box, nn.Partitioned) else nn.unbox(box) for name, box in boxed.items()}
 
 
-class _Layer(nn.Module):
+class Layer(nn.Module):
     def __post_init__(self) -> None:
         parameters.refuse_lacking_options(self)
         super().__post_init__()
@@ -34,7 +34,11 @@ class _Layer(nn.Module):
     def _declare(self, wanted: Sequence[Parameter], dtype: Any) -> dict[str, jax.Array]:
         boxed = {
             each.name: self.param(
-                each.name, nn.with_logical_partitioning(each.init, each.axes), each.shape, dtype, unbox=False
+                each.name,
+                nn.with_logical_partitioning(each.init, each.axes),
+                each.shape,
+                each.dtype or dtype,
+                unbox=False,
             )
             for each in wanted
         }
@@ -56,7 +60,7 @@ class _Layer(nn.Module):
         return CollectiveOp.NONE if self._only_needs_shapes() else require_op("collective_op", op)
 
 
-class LayerNorm(_Layer):
+class LayerNorm(Layer):
     """A LayerNorm or RMSNorm over the last dim, in float32, with the parameters "scale" and "ln_bias".
 
     Args:
@@ -80,7 +84,7 @@ class LayerNorm(_Layer):
         return apply.apply_norm(self, self._declare(wanted, self.dtype), x)
 
 
-class DenseGeneral(_Layer):
+class DenseGeneral(Layer):
     """:func:`te_cgemm.dense`, with its layouts and errors, on the parameters "kernel" and "bias".
 
     Args:
@@ -123,7 +127,7 @@ class DenseGeneral(_Layer):
         )
 
 
-class LayerNormDenseGeneral(_Layer):
+class LayerNormDenseGeneral(Layer):
     """A norm, with the parameters "scale" and "ln_bias", followed by a :class:`DenseGeneral`, whose options it has.
 
     Args:
@@ -169,7 +173,7 @@ class LayerNormDenseGeneral(_Layer):
         return apply.apply_norm_dense(self, params, inputs, self._op(self.collective_op), self._quantizers())
 
 
-class LayerNormMLP(_Layer):
+class LayerNormMLP(Layer):
     """:func:`te_cgemm.layernorm_mlp`, with its shapes, layouts and errors.
 
     The parameters are the norm's, "wi_kernel", "wo_kernel", "wi_bias" and "wo_bias". Those of low-rank adaptation

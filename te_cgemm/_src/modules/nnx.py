@@ -8,9 +8,10 @@ import flax
 import jax
 
 from te_cgemm._src.compat.meshes import ambient_mesh
+from te_cgemm._src.config.contexts import global_shard_guard
 from te_cgemm._src.fp8.recipes import Recipe, as_recipe, current_recipe
 from te_cgemm._src.fp8.sets import QuantizerSet, make_set
-from te_cgemm._src.modules import apply, linen, parameters
+from te_cgemm._src.modules import apply, linen, linen_mixture, parameters
 from te_cgemm._src.modules.parameters import Parameter
 from te_cgemm._src.ops.hook import CollectiveDotGeneral, collective_dot_general
 from te_cgemm._src.partition.collectives import CollectiveOp
@@ -62,7 +63,7 @@ class _Layer(_HoldsFp8State):
     ) -> None:
         self.options, self.parameter_names = nnx.static(options), tuple(each.name for each in wanted)
         for each in wanted:
-            value = each.init(rngs.params(), each.shape, options.dtype)
+            value = each.init(rngs.params(), each.shape, each.dtype or options.dtype)
             if ambient_mesh() is not None:
                 value = with_sharding_constraint_by_logical_axes(value, each.axes)
             # Flax's own eager sharding would refuse axes that do not divide, and a missing mesh.
@@ -175,3 +176,15 @@ class LayerNormMLP(_Layer):
         return apply.apply_norm_mlp(
             self.options, self._params(), inputs, self.options.collective_gemm, quantizers, dropout, _gathered or {}
         )
+
+
+class MoEBlock(_Layer):
+    """:class:`te_cgemm.flax.MoEBlock` for NNX, with the arguments of :class:`DenseGeneral` but `features`."""
+
+    def __init__(self, in_features: int, *, rngs: nnx.Rngs, **options: Any) -> None:
+        layer = linen_mixture.MoEBlock(parent=None, **options)
+        with global_shard_guard(layer.mesh_resource):
+            super().__init__(layer, parameters.of_mixture(layer, in_features), rngs, ())
+
+    def __call__(self, inputs: jax.Array) -> linen_mixture.Results:
+        return linen_mixture.apply_mixture(self.options, self._params(), inputs)

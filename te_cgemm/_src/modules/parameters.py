@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.nn import initializers
 
 from te_cgemm._src.ops.norm import canonical_norm_type
+from te_cgemm._src.partition.logical import EXPERT_AXES
 
 Initializer = Callable[..., jax.Array]
 Dims = tuple[int, ...]
@@ -20,6 +21,7 @@ class Parameter:
     shape: Dims
     init: Initializer
     axes: tuple[Any, ...]
+    dtype: Any = None  # If it is not the layer's.
 
 
 def as_tuple(value: Iterable[int] | int) -> Dims:
@@ -77,6 +79,21 @@ def of_mlp(layer: Any, hidden: int) -> list[Parameter]:
     adapters = _of_low_rank(layer, "wi_", (hidden,), (count, ffn), one_by_one)
     adapters += _of_low_rank(layer, "wo_", (ffn,), (hidden,), init)
     return of_leading_norm(layer, hidden) + kernels + biases * layer.use_bias + adapters
+
+
+def of_mixture(layer: Any, hidden: int) -> list[Parameter]:
+    experts, ffn, init = layer.num_experts, layer.intermediate_size, _kernel_init(layer)
+    kernels = [
+        Parameter("gate_kernel", (hidden, experts), init, layer.gate_kernel_axes),
+        Parameter("wi", (experts, hidden, 2 * ffn), init, layer.wi_kernel_axes),
+        Parameter("wo", (experts, ffn, hidden), init, layer.wo_kernel_axes),
+    ]
+    biases = [
+        Parameter(f"{name}_bias", (experts, width), layer.bias_init, (EXPERT_AXES, axis))
+        for name, width, axis in (("wi_0", ffn, "mlp"), ("wi_1", ffn, "mlp"), ("wo", hidden, "embed"))
+    ]
+    for_routing = Parameter("expert_bias", (experts,), layer.expert_bias_init, (EXPERT_AXES,), jnp.float32)
+    return kernels + biases * layer.use_ffn_bias + [for_routing] * layer.use_expert_routing_bias
 
 
 def _of_low_rank(layer: Any, prefix: str, inputs: Dims, features: Dims, init: Initializer) -> list[Parameter]:

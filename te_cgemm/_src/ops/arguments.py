@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.fp8.limits import require_device
-from te_cgemm._src.fp8.sets import noop_quantizer_set, require_set
+from te_cgemm._src.fp8.recipes import Float8CurrentScaling
+from te_cgemm._src.fp8.sets import QuantizerSet, noop_quantizer_set, require_set
 from te_cgemm._src.linear.projection import Projection, Settings
 from te_cgemm._src.partition.collectives import CollectiveOp
 from te_cgemm._src.partition.layout import Layout, axes_in
@@ -70,6 +71,19 @@ def contraction(contracting_dims: Any, x: tuple[str, Dims], kernel: tuple[str, D
 def layout_of(argument: str, names: LogicalAxes, ndim: int, *ops: CollectiveOp) -> Layout | None:
     """A name that means nothing is refused if any of the layer's `ops` is collective."""
     return resolve(argument, names, ndim, ambient_mesh(), strict=not all(op.is_none for op in ops))
+
+
+def current_scaling(argument: str, value: Any) -> QuantizerSet:
+    """The quantizers of a grouped GEMM."""
+    quantizers = require_set(argument, value)
+    for each in quantizers.all() if quantizers else ():
+        if not isinstance(each.recipe, Float8CurrentScaling):
+            raise NotImplementedError(
+                f"{argument} is for {type(each.recipe).__name__}, which grouped GEMMs lack. Use Float8CurrentScaling "
+                "for this layer, or turn FP8 off for it."
+            )
+    require_device(quantizers, ambient_mesh())
+    return quantizers
 
 
 def projection(

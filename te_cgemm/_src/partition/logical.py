@@ -23,6 +23,7 @@ W_TP_AXES = "nvte_w_tp"
 W_JOINED_AXES = "nvte_w_joined"
 
 __all__ = [name for name in dir() if name.endswith("_AXES")]
+EXPERT_AXES = "exp"  # TE's default for the experts' dim. It is no `nvte_*` name, so any rule may map it.
 __all__ += ["extend_logical_axis_rules", "known_names", "resolve", "with_sharding_constraint_by_logical_axes"]
 
 LogicalAxes = Sequence[Any] | None
@@ -44,7 +45,7 @@ def extend_logical_axis_rules(rules: Rules) -> tuple[tuple[str, Any], ...]:
         given = [target for known, target in rules if known == name]
         if not given:
             extended.append((name, axes[0] if len(axes) == 1 else axes or None))
-        elif any(as_axes(target) != axes for target in given):
+        elif mesh and not all(_agrees(name, as_axes(target), axes, mesh) for target in given):
             raise ValueError(
                 f"rules maps {name!r} to {given}, but the MeshResource maps it to {axes or None}. "
                 "Remove that rule, or change the MeshResource."
@@ -112,15 +113,21 @@ def names_for_nnx(names: Sequence[Any]) -> Sequence[Any]:
     return [name if name in ruled else axes for name, axes in zip(names, spec, strict=True)]
 
 
+def _agrees(name: str, given: Axes, builtin: Axes, mesh: AnyMesh) -> bool:
+    """As in TE, the batch's rule may leave EP out."""
+    return given == builtin or name == EXPERT_AXES or (name == BATCH_AXES and given == roles_of(mesh).batch)
+
+
 def _builtin_rules(mesh: AnyMesh) -> dict[str, Axes]:
     roles = roles_of(mesh)
     tensor = roles.tpsp if size_of(roles.tpsp, mesh) > 1 else roles.tp or roles.tpsp
     unsharded = dict.fromkeys((SEQLEN_AXES, HIDDEN_AXES, JOINED_AXES, W_NO_SHARD_AXES, W_JOINED_AXES), ())
     return {
-        BATCH_AXES: roles.batch,
+        BATCH_AXES: roles.split_batch,
         SEQLEN_TP_AXES: roles.tpsp,
         SEQLEN_CP_AXES: roles.cp,
         W_FSDP_AXES: roles.fsdp,
         **dict.fromkeys((HEAD_AXES, HIDDEN_TP_AXES, W_TP_AXES), tensor),
         **unsharded,
+        **({EXPERT_AXES: roles.ep} if roles.ep else {}),
     }

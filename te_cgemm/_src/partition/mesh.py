@@ -12,7 +12,8 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from te_cgemm._src.config import contexts
 
-DP_AXIS, FSDP_AXIS, TPSP_AXIS = "data", "fsdp", "tensor_sequence"
+DP_AXIS, FSDP_AXIS, EP_AXIS, TPSP_AXIS = "data", "fsdp", "expert", "tensor_sequence"
+_AXES = {"dp": DP_AXIS, "fsdp": FSDP_AXIS, "ep": EP_AXIS, "tpsp": TPSP_AXIS}
 AnyMesh = Mesh | AbstractMesh
 Axes = tuple[str, ...]
 hosts_by_process: dict[int, int] = {}  # Filled in by `initialize`.
@@ -23,13 +24,16 @@ def make_mesh(
     tpsp: int = -1,
     *,
     fsdp: int | None = None,
+    ep: int | None = None,
     devices: Sequence[Any] | None = None,
     explicit: bool = False,
 ) -> Mesh:
-    """A mesh with the axes "data", "fsdp" (if given) and "tensor_sequence". It warns if a TPSP group spans hosts.
+    """A mesh with the axes "data", "fsdp" and "expert" (each if given) and "tensor_sequence".
+
+    It warns if a TPSP group spans hosts.
 
     Args:
-        dp, tpsp, fsdp: The size of that axis. One may be -1, and takes the devices that remain.
+        dp, tpsp, fsdp, ep: The size of that axis. One may be -1, and takes the devices that remain.
         devices: The devices in order, TPSP neighbours next to each other. By default all, host by host.
         explicit: Whether the axes are Explicit instead of Auto.
 
@@ -38,8 +42,9 @@ def make_mesh(
     """
     if devices is None:
         devices = sorted(jax.devices(), key=lambda device: (host_of(device), device.process_index, device.id))
-    asked = {"dp": dp, "tpsp": tpsp} if fsdp is None else {"dp": dp, "fsdp": fsdp, "tpsp": tpsp}
-    names = tuple({"dp": DP_AXIS, "fsdp": FSDP_AXIS, "tpsp": TPSP_AXIS}[name] for name in asked)
+    optional = {name: size for name, size in (("fsdp", fsdp), ("ep", ep)) if size is not None}
+    asked = {"dp": dp, **optional, "tpsp": tpsp}
+    names = tuple(_AXES[name] for name in asked)
     grid = np.array(devices, dtype=object).reshape(_fit_sizes(asked, len(devices)))
     if any(len(set(map(host_of, group))) > 1 for group in grid.reshape(-1, grid.shape[-1])):
         warnings.warn(
@@ -65,7 +70,7 @@ def _fit_sizes(asked: dict[str, int], device_count: int) -> tuple[int, ...]:
         sizes[sizes.index(-1)] = device_count // -math.prod(sizes)
     if math.prod(sizes) != device_count:
         fitting = ", ".join(f"{device_count // t} x {t}" for t in range(1, device_count + 1) if device_count % t == 0)
-        outer = "dp * fsdp" if "fsdp" in asked else "dp"
+        outer = " * ".join(list(asked)[:-1])
         raise ValueError(
             f"{call} does not fit {device_count} devices. Sizes that do, as {outer} x tpsp: {fitting}. "
             "To use fewer devices, pass devices=."
@@ -89,13 +94,17 @@ class Roles:
     def batch(self) -> Axes:
         return tuple(dict.fromkeys(self.dp + self.fsdp))
 
+    @property
+    def split_batch(self) -> Axes:
+        """EP splits the batch too, unless its axis already splits the sequence."""
+        return tuple(dict.fromkeys(self.batch + tuple(axis for axis in self.ep if axis not in self.tpsp + self.cp)))
+
 
 def roles_of(mesh: AnyMesh) -> Roles:
     """The roles that the current `MeshResource` gives, or those of `make_mesh`'s axis names if there is none."""
     resource = contexts.mesh_resource.value
     if resource is None or resource == contexts.MeshResource():
-        dp, fsdp, tpsp = ((axis,) if axis in mesh.axis_names else () for axis in (DP_AXIS, FSDP_AXIS, TPSP_AXIS))
-        return Roles(dp=dp, fsdp=fsdp, tpsp=tpsp)
+        return Roles(**{role: (axis,) for role, axis in _AXES.items() if axis in mesh.axis_names})
     found = {}
     for role in fields(Roles):
         value = getattr(resource, f"{role.name}_resource")

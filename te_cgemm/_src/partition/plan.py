@@ -7,7 +7,7 @@ narrow into wide, and reduce-scatter turns wide into narrow.
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jax.lax import Precision
@@ -25,7 +25,7 @@ _MOST_STACKED = 3
 
 @dataclass(frozen=True)
 class Group:
-    """The devices that gather and scatter with each other."""
+    """The devices that send to each other."""
 
     axes: Axes
     size: int
@@ -58,17 +58,53 @@ class WeightsPlan:
 
 
 @dataclass(frozen=True)
-class Plan:
+class OnMesh:
     mesh: AnyMesh
+    # Those that split the dims of enclosing vmaps.
+    vmapped_axes: frozenset[str] = field(default_factory=vmaps.mapped_axes, kw_only=True)
+
+    @property
+    def is_nested(self) -> bool:
+        """Inside a user's `shard_map` that leaves some axes to ours."""
+        return bool(self.mesh.manual_axes and self.mapped_axes)
+
+    @property
+    def mapped_axes(self) -> frozenset[str]:
+        """The axes that are not yet manual. Mapping fewer makes XLA add gathers, or abort on CPU."""
+        return frozenset(self.mesh.axis_names) - frozenset(self.mesh.manual_axes)
+
+
+@dataclass(frozen=True)
+class TokenPlan(OnMesh):
+    """What the plans of all layers have."""
+
     group: Group
     tokens: Tokens
+
+    @property
+    def narrow_tokens(self) -> Layout:
+        """The layout in which each device has tokens of its own."""
+        return self.tokens.layout
+
+    @property
+    def padding(self) -> int:
+        """The zero tokens that make the sequence divide."""
+        dim = self.tokens.sequence_dim
+        return -self.tokens.shape[dim] % self.parts(self.narrow_tokens[dim])
+
+    def parts(self, axes: Axes) -> int:
+        """Into how many parts these axes cut a dim that the caller sees."""
+        return size_of(without((axes,), self.mesh.manual_axes)[0], self.mesh)
+
+
+@dataclass(frozen=True)
+class Plan(TokenPlan):
     weights: tuple[WeightsPlan, ...]
     dtype: Any
     reduce_in_float32: bool
     precision: Any = None
     out_dtype: Any = None  # If it is not `dtype`.
     link_is_shared: bool = False  # With the FSDP transfers of a scanned block.
-    vmapped_axes: frozenset[str] = frozenset()  # Those that split the dims of enclosing vmaps.
     in_relay: bool = False  # A reduce-scatter's weights' gradient then waits, to hide a transfer of the layer before.
     sums_apart: bool = False  # The sums over `dp_axes` have a stream of their own.
 
@@ -91,24 +127,8 @@ class Plan:
         )
 
     @property
-    def is_nested(self) -> bool:
-        """Inside a user's `shard_map` that leaves some axes to ours."""
-        return bool(self.mesh.manual_axes and self.mapped_axes)
-
-    @property
-    def mapped_axes(self) -> frozenset[str]:
-        """The axes that are not yet manual. Mapping fewer makes XLA add gathers, or abort on CPU."""
-        return frozenset(self.mesh.axis_names) - frozenset(self.mesh.manual_axes)
-
-    @property
     def narrow_tokens(self) -> Layout:
         return _appended(self.tokens.layout, self.tokens.sequence_dim, self.group.axes)
-
-    @property
-    def padding(self) -> int:
-        """The zero tokens that make the sequence divide."""
-        dim = self.tokens.sequence_dim
-        return -self.tokens.shape[dim] % self.parts(self.narrow_tokens[dim])
 
     @property
     def narrow_shard(self) -> tuple[int, ...]:
@@ -117,10 +137,6 @@ class Plan:
         if self.weights[0].op.is_reduce_scatter and self.group.axes[0] in self.mesh.manual_axes:
             parts[self.tokens.sequence_dim] *= self.group.size
         return tuple(math.ceil(length / count) for length, count in zip(self.tokens.shape, parts, strict=True))
-
-    def parts(self, axes: Axes) -> int:
-        """Into how many parts these axes cut a dim that the caller sees."""
-        return size_of(without((axes,), self.mesh.manual_axes)[0], self.mesh)
 
     def local_widths(self, weights: Sequence[WeightsPlan]) -> tuple[int, int]:
         """The features of the narrow and of the wide activation on one device, for weights that share a collective."""
@@ -193,7 +209,7 @@ def make_plan(
         for each in weights
     )
     numerics = dtype, Variable.REDUCE_IN_FLOAT32.is_on(), precision, out_dtype
-    return Plan(mesh, group, tokens, weights, *numerics, contexts.link_is_shared.value, vmaps.mapped_axes())
+    return Plan(mesh, group, tokens, weights, *numerics, contexts.link_is_shared.value)
 
 
 def _plan_group(op: CollectiveOp, mesh: AnyMesh, roles: Roles) -> Group:
@@ -207,6 +223,10 @@ def _plan_group(op: CollectiveOp, mesh: AnyMesh, roles: Roles) -> Group:
         raise ValueError(f"tpsp_resource={axes} is only partly inside the enclosing shard_map. Map all or none of it.")
     if shared := vmaps.mapped_axes().intersection(axes):
         raise ValueError(f"{op} needs the TPSP axis {min(shared)!r}, but a vmap's dim is split over it. Use another.")
+    return group_over(axes, mesh)
+
+
+def group_over(axes: Axes, mesh: AnyMesh) -> Group:
     ordered = tuple(axis for axis in mesh.axis_names if axis in axes)
     indices = [0]
     for axis in axes:
@@ -220,8 +240,7 @@ def _plan_tokens(
 ) -> Tokens:
     sequence_dim = 0 if sequence_first or len(shape) == 1 else 1
     batch_dim = 0 if len(shape) == 1 else 1 - sequence_dim
-    batch = tuple(dict.fromkeys(roles.batch + tuple(axis for axis in roles.ep if axis not in roles.tpsp + roles.cp)))
-    layout = _appended(_appended(((),) * len(shape), batch_dim, batch), sequence_dim, roles.cp)
+    layout = _appended(_appended(((),) * len(shape), batch_dim, roles.split_batch), sequence_dim, roles.cp)
     known = [hint for hint in hints if hint]
     sequence_dim = next((dim for hint in known for dim in _dims_with(roles.tpsp, hint)), sequence_dim)
     if hinted := next((rest for hint in known if any(rest := without(hint, roles.tpsp))), None):

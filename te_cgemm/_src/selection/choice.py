@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import jax.numpy as jnp
-
 from te_cgemm._src import backends
 from te_cgemm._src.backends.base import Backend, Call
 from te_cgemm._src.backends.gemms import Gemms
@@ -19,9 +17,9 @@ from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.partition.plan import Plan
 from te_cgemm._src.selection import winners
-from te_cgemm._src.selection.fastest import fastest
 from te_cgemm._src.selection.known import hardware_of, kind_of
 from te_cgemm._src.selection.picks import Choice, Pick, backends_in, everywhere, needs_order
+from te_cgemm._src.selection.subjects import DenseSubject, Subject
 
 _COVERED = "under overlap_with, other layers' GEMMs hide plain collectives in the backward pass"
 
@@ -92,19 +90,12 @@ def choose(plan: Plan, quantizers: Sequence[QuantizerSet], may_decline: bool = F
 
     With `may_decline`, there are none if a plain dot is best.
     """
-    requested = requested_backend()
-    call = Call(plan, quantizers, by_name=requested != backends.AUTO)
-    found, reason = _as_asked(call, requested) if call.by_name else _automatic(call)
+    subject = DenseSubject(Call(plan, quantizers, by_name=requested_backend() != backends.AUTO))
+    found, reason = decide(subject)
     choice = found or everywhere(backends.PLAIN, len(plan.products))
-    if plan.in_relay and len(choice) == 1 and not call.by_name:
+    if plan.in_relay and len(choice) == 1 and not subject.call.by_name:
         choice, reason = ((choice[0][0], Pick(backends.PLAIN)),), f"{reason}; {_COVERED}"
-    if log := contexts.decision_log.value:
-        log.decisions += [
-            Decision(
-                weights[0].op.value, plan.tokens.shape, weights[0].shape, pair, reason, json.dumps(_describe(call))
-            )
-            for weights, pair in zip(call.plan.products, choice, strict=True)
-        ]
+    record(subject, choice, reason)
     if may_decline and not found:
         return ()
     parts, plans = (Gemms(plan.precision), Links(plan.group)), (replace(plan, dtype=plan.out_dtype or plan.dtype), plan)
@@ -118,61 +109,63 @@ def choose(plan: Plan, quantizers: Sequence[QuantizerSet], may_decline: bool = F
     )
 
 
+def decide(subject: Subject) -> tuple[Choice | None, str]:
+    """With the reason. There is no choice if plain collectives are best."""
+    requested = requested_backend()
+    return _automatic(subject) if requested == backends.AUTO else _as_asked(subject, requested)
+
+
+def record(subject: Subject, choice: Choice, reason: str) -> None:
+    if log := contexts.decision_log.value:
+        log.decisions += [
+            Decision(op, subject.plan.tokens.shape, weights, pair, reason, json.dumps(_describe(subject)))
+            for (op, weights), pair in zip(subject.products, choice, strict=True)
+        ]
+
+
 def _known(source: str, name: str) -> str:
     if name not in (names := (backends.AUTO, *backends.LISTED)):
         raise ValueError(f"{source}: unknown backend. Choose one of {', '.join(names)}.")
     return name
 
 
-def _describe(call: Call) -> dict[str, Any]:
-    """What decides a call's speed: the sizes on one device, and not how its dims are grouped."""
-    plan = call.plan
-    recipes = [each.x and type(each.x.recipe).__name__ for each in call.quantizers]
-    return {
-        "device": device_kind(plan.mesh),
-        "devices": plan.mesh.size,
-        "tpsp": plan.group.size,
-        "dtype": jnp.dtype(plan.dtype).name,
-        "products": [
-            {"op": weights[0].op.value, "tokens_per_chunk": each.rows, "hidden": each.hidden, "features": each.features}
-            for weights, each in zip(plan.products, call.sizes(in_order=True), strict=True)
-        ],
-    } | ({"recipes": recipes} if any(recipes) else {})
+def _describe(subject: Subject) -> dict[str, Any]:
+    return {"device": device_kind(subject.plan.mesh), "devices": subject.plan.mesh.size} | subject.describe()
 
 
-def _refusals(call: Call, asked: Sequence[type[Backend]]) -> dict[str, str]:
-    return {each.name: "; ".join(found) for each in asked if (found := each.problems(call))}
+def _refusals(subject: Subject, asked: Sequence[type[Backend]]) -> dict[str, str]:
+    return {each.name: "; ".join(found) for each in asked if (found := subject.problems(each))}
 
 
-def _as_asked(call: Call, requested: str | Choice) -> tuple[Choice, str]:
-    choice = everywhere(requested, len(call.plan.products)) if isinstance(requested, str) else requested
-    for name, reasons in _refusals(call, backends_in(choice)).items():
+def _as_asked(subject: Subject, requested: str | Choice) -> tuple[Choice, str]:
+    choice = everywhere(requested, len(subject.products)) if isinstance(requested, str) else requested
+    for name, reasons in _refusals(subject, backends_in(choice)).items():
         others = f'"{backends.PORTABLE}" or "{backends.AUTO}"'
         raise NotImplementedError(f'The backend "{name}" cannot run this call: {reasons}. Or use {others}.')
     return choice, "asked for by name"
 
 
-def _automatic(call: Call) -> tuple[Choice | None, str]:
-    count, refused = len(call.plan.products), {}
-    if call.plan.group.size == 1:
-        return None, "the TPSP size is 1, so there is no transfer to hide"
-    if entry := winners.lookup(_describe(call)):
+def _automatic(subject: Subject) -> tuple[Choice | None, str]:
+    count, refused = len(subject.products), {}
+    if subject.plan.group.size == 1:
+        return None, f"the {subject.axis} size is 1, so there is no transfer to hide"
+    if entry := winners.lookup(_describe(subject)):
         saved = tuple(tuple(Pick(*each) for each in pair) for pair in winners.passes_of(entry))
-        if not (refused := _refusals(call, backends_in(saved))):
+        if not (refused := _refusals(subject, backends_in(saved))):
             return saved, "the winner of a saved benchmark"
         warnings.warn(f"The saved winner of a layer is not used{_why_not(refused)}.", stacklevel=2)
     for each in (each for each in backends.every() if each.is_preferred()):
-        if not (against := _refusals(call, [each])):
+        if not (against := _refusals(subject, [each])):
             return everywhere(each.name, count), f"{each.name} is preferred, and can run this call{_why_not(refused)}"
         refused |= against if each.is_present() else {}
-    choice, reason = _by_device(call)
+    choice, reason = _by_device(subject)
     return choice, reason + _why_not(refused)
 
 
-def _by_device(call: Call) -> tuple[Choice | None, str]:
-    kind, count = kind_of(call.plan.mesh), len(call.plan.products)
+def _by_device(subject: Subject) -> tuple[Choice | None, str]:
+    kind, count = kind_of(subject.plan.mesh), len(subject.products)
     if hardware := hardware_of(kind):
-        return fastest(call, hardware)
+        return subject.fastest(hardware)
     if kind == "cpu":
         return everywhere(backends.PORTABLE, count), "a CPU hides nothing, so it rehearses what a GPU would run"
     reason = (

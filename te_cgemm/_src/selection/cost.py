@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from te_cgemm._src.backends.work import ATTENTION, OWN_GEMM, Step, Work
+from te_cgemm._src.backends.work import ATTENTION, GROUPED_GEMM, OWN_GEMM, Step, Work
 from te_cgemm._src.config.hardware import Hardware, Route, route_of
 
 
@@ -55,7 +55,11 @@ class Lanes:
         return exposed
 
     def _arithmetic(self, work: Work) -> float:
-        shares = {ATTENTION: self.hardware.attention_efficiency, OWN_GEMM: self.hardware.own_gemm_efficiency}
+        shares = {
+            ATTENTION: self.hardware.attention_efficiency,
+            OWN_GEMM: self.hardware.own_gemm_efficiency,
+            GROUPED_GEMM: self.hardware.grouped_gemm_efficiency,
+        }
         return work.flops * work.operand_bits / 16 / shares.get(work.kind, 1) / self.hardware.flops
 
     def _around(self, work: Work, arithmetic: float) -> float:

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from te_cgemm._src.config.hardware import Hardware
 from te_cgemm._src.tools.explain.function import explain
 from te_cgemm._src.tools.explain.target import compiling_for
-from te_cgemm._src.tools.layers import Layer, arrange, recipe_of
+from te_cgemm._src.tools.layers import arrange, recipe_of
+from te_cgemm._src.tools.mixture import layer_for
 from te_cgemm._src.tools.models.deep import Deep
 from te_cgemm._src.tools.models.gpt import Gpt
 from te_cgemm._src.tools.models.shapes import Shapes
@@ -30,7 +31,7 @@ def explain_request(
             trainer = make_trainer(request, shapes, mesh, collective=True)
             step, arguments = trainer.step, [trainer.abstract_state, trainer.abstract_batch]
         else:
-            kind = request.kinds[0] if request.layer or request.collective_type else MLP
-            layer = Layer(kind, shapes, request.dtype, mesh, backward)
+            kind = request.kinds[0] if request.layer or request.collective_type or request.is_mixture else MLP
+            layer = layer_for(kind, shapes, request.dtype, mesh, backward)
             step, arguments = layer.step(collective=True), [layer.operand_types]
         return about | explain(step, *arguments, hardware=hardware, **options).to_json()

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -19,11 +19,16 @@ class Field:
 
     name: str
     shape: tuple[int, ...]
-    spec: tuple[str | None, ...]
+    spec: tuple[Any, ...]
     dtype: Any
     seed: int
     deviation: float = 1.0
     mean: float = 0.0
+    grain: float = 0.0
+
+    def on_grid(self, grain: float) -> "Field":
+        """With entries that are multiples of `grain`, unless that is 0."""
+        return replace(self, grain=grain)
 
     def take(self, selection: Selection = ()) -> np.ndarray:
         """The entries at the outer product of one slice or index array for each leading dim."""
@@ -38,7 +43,8 @@ class Field:
         step, mixed_columns = max(1, _BLOCK // len(columns)), _mix(columns)
         for start in range(0, len(rows), step):
             bits = _mix(rows[start : start + step, None] + mixed_columns).view(np.int32)
-            values[start : start + step] = bits.astype(np.float32) * (self.deviation * math.sqrt(3) / 2**31) + self.mean
+            block = bits.astype(np.float32) * (self.deviation * math.sqrt(3) / 2**31) + self.mean
+            values[start : start + step] = np.round(block / self.grain) * self.grain if self.grain else block
         return values.reshape(*map(len, leading), len(columns))
 
     def type_on(self, mesh: Any) -> jax.ShapeDtypeStruct:

@@ -20,7 +20,7 @@ else:
 
     Backend = _choices((backends.AUTO, *backends.LISTED))
     Dtype = _choices(("bfloat16", "float16", "float32"))
-    CheckedLayer = _choices(("dense", "gemm", "layernorm_dense", "layernorm_mlp", "linear_cross_entropy"))
+    CheckedLayer = _choices(("dense", "gemm", "layernorm_dense", "layernorm_mlp", "linear_cross_entropy", "moe"))
 
 
 def flag(text: str, *names: str, panel: str | None = None, **settings: Any) -> Any:

@@ -146,7 +146,7 @@ def arrange(request: Request, devices: Sequence[Any] | None = None) -> tuple[jax
     """A request's mesh and shapes on `devices` or on the whole job's, and what every report says of them."""
     count, first = len(devices or jax.devices()), (devices or jax.local_devices())[0]
     (dp, fsdp, tpsp), platform = request.mesh(count), "cpu" if first.platform == "cpu" else "gpu"
-    mesh = make_mesh(dp, tpsp, fsdp=fsdp, devices=devices)
+    mesh = make_mesh(dp, tpsp, fsdp=fsdp, ep=request.ep(count), devices=devices)
     about = {"platform": platform, "device": first.device_kind, "jax": jax.__version__, "mesh": dict(mesh.shape)}
     return mesh, request.shapes(count, platform), about | {"processes": jax.process_count()}
 

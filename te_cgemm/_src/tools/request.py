@@ -10,9 +10,10 @@ from typing import Annotated, Literal
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.tools.flags import Backend, CheckedLayer, Dtype, flag, size
 from te_cgemm._src.tools.models.config import read_config
-from te_cgemm._src.tools.models.shapes import DEEP, PRESETS, Shapes, require_multiples, suits_cudnn
+from te_cgemm._src.tools.models.shapes import DEEP, PRESETS, Router, Shapes, require_multiples, suits_cudnn
 
-MLP, LOSS = "layernorm_mlp", "linear_cross_entropy"
+MLP, LOSS, MOE = "layernorm_mlp", "linear_cross_entropy", "moe"
+_FOR_MOE = ("expert_parallel_size", "experts", "experts_per_token")
 _FOR_GPT = ("heads", "kv_heads", "vocabulary", "remat")
 Recipe = Literal["Float8CurrentScaling", "DelayedScaling", "MXFP8BlockScaling"]
 Remat = Literal["none", "minimal", "full"]
@@ -32,6 +33,23 @@ class Request(abc.ABC):
     hidden_in: Annotated[int | None, size("Input features.")] = None
     hidden_out: Annotated[int | None, size("Output features, or the MLP's inner features.")] = None
     config: Annotated[Path | None, flag("Take the sizes from a Hugging Face config.json.", panel="Sizes")] = None
+    expert_parallel_size: Annotated[int | None, size("The EP size, with --layer moe.")] = None
+    experts: Annotated[int | None, size("How many there are, with --layer moe.")] = None
+    experts_per_token: Annotated[int | None, size("How many of them a token visits.")] = None
+
+    def __post_init__(self) -> None:
+        for name in ("collective_type", "config") if self.is_mixture else _FOR_MOE:
+            if getattr(self, name) is not None:
+                only = "without" if self.is_mixture else "with"
+                raise UsageError(f"--{name.replace('_', '-')} works only {only} --layer {MOE}. Leave it out.")
+        if self.is_mixture and self.quantize_recipe not in (None, "Float8CurrentScaling"):
+            raise UsageError(
+                f"--layer {MOE} lacks {self.quantize_recipe}. Give --quantize-recipe Float8CurrentScaling."
+            )
+
+    @property
+    @abc.abstractmethod
+    def is_mixture(self) -> bool: ...
 
     @abc.abstractmethod
     def shapes(self, devices: int, platform: str) -> Shapes:
@@ -39,30 +57,64 @@ class Request(abc.ABC):
 
     def mesh(self, devices: int) -> tuple[int, int | None, int]:
         """The DP, FSDP and TPSP sizes. Only a model has an FSDP axis."""
+        if ep := self.ep(devices):
+            return devices // ep // (self.tensor_parallel_size or 1), None, self.tensor_parallel_size or 1
         dp, tpsp = self._split(devices, self.tensor_parallel_size)
         return dp, None, tpsp
+
+    def ep(self, devices: int) -> int | None:
+        """EP takes the place that TP has for the other layers, and TP is 1 unless it is given."""
+        if not self.is_mixture:
+            return None
+        rest = self._split(devices, self.tensor_parallel_size or 1)[0]
+        return self._split(rest, self.expert_parallel_size or self._usual_ep(rest), "expert")[1]
+
+    def _usual_ep(self, devices: int) -> int | None:
+        return None
+
+    def _mixture(self, usual: Shapes, devices: int) -> Shapes:
+        """`usual` has the batch of one device."""
+        (dp, _, tpsp), ep = self.mesh(devices), self.ep(devices) or 1
+        experts = self.experts or usual.router.num_experts
+        per_token = self.experts_per_token or min(usual.router.num_experts_per_tok, experts)
+        batch, sequence = self.batch_size or usual.batch * dp * ep, self.seq_len or _rounded_up(usual.sequence, tpsp)
+        require_multiples("EP", ep, experts=experts)
+        require_multiples("DP x EP", dp * ep, batch_size=batch)
+        require_multiples("TP", tpsp, seq_len=sequence)
+        router = usual.router._replace(num_experts=experts, num_experts_per_tok=per_token)
+        groups, kept = router.num_groups or 1, router.group_topk or 1
+        if experts % groups or not kept <= per_token <= kept * experts // groups:
+            raise UsageError(
+                f"A token cannot visit {per_token} of {experts} experts, in {kept} of {groups} group(s). Change "
+                "--experts-per-token or --experts."
+            )
+        return Shapes(self.hidden_in or usual.hidden, self.hidden_out or usual.ffn, batch, sequence, router=router)
 
     def bytes_per_device(self, devices: int, platform: str) -> int:
         """A generous estimate of a layer's peak: the reference, ours and the operands, much of it in float32."""
         (dp, _, tpsp), s = self.mesh(devices), self.shapes(devices, platform)
+        if ep := self.ep(devices):
+            visits = s.batch * s.sequence * s.router.num_experts_per_tok // devices
+            return 16 * visits * (s.hidden + s.ffn) + 36 * s.hidden * s.ffn * s.router.num_experts // ep
         return int(4 * s.batch / dp * s.sequence * (s.hidden + s.ffn) * (1 + 2 / tpsp) + 24 * s.hidden * s.ffn / tpsp)
 
     def _kinds(self, functions: Sequence[str]) -> list[str]:
         """The layers of the catalogue, such as "dense-all_gather"."""
         ops = [self.collective_type] if self.collective_type else ["all_gather", "reduce_scatter"]
         functions = functions or ["dense", *[MLP] * (not self.collective_type)]
-        return list(dict.fromkeys(name if name in (MLP, LOSS) else f"{name}-{op}" for name in functions for op in ops))
+        return list(
+            dict.fromkeys(name if name in (MLP, LOSS, MOE) else f"{name}-{op}" for name in functions for op in ops)
+        )
 
-    def _split(self, devices: int, tpsp: int | None) -> tuple[int, int]:
+    def _split(self, devices: int, tpsp: int | None, axis: str = "tensor") -> tuple[int, int]:
+        flag = f"--{axis}-parallel-size"
         if tpsp is None:
             tpsp = devices // 2 if devices % 2 == 0 and (devices >= 4 or self.enable_data_parallel) else devices
         if devices % tpsp:
             sizes = ", ".join(str(each) for each in range(1, min(devices, 1024) + 1) if devices % each == 0)
-            raise UsageError(
-                f"--tensor-parallel-size {tpsp} does not divide the {devices} devices. Give one of {sizes}."
-            )
+            raise UsageError(f"{flag} {tpsp} does not divide the {devices} devices. Give one of {sizes}.")
         if self.enable_data_parallel and tpsp == devices:
-            raise UsageError(f"--enable-data-parallel: TP takes all {devices} devices. Lower --tensor-parallel-size.")
+            raise UsageError(f"--enable-data-parallel: {axis[0].upper()}P takes all {devices} devices. Lower {flag}.")
         return devices // tpsp, tpsp
 
 
@@ -74,6 +126,9 @@ class CheckRequest(Request):
     seed: Annotated[int, flag("Chooses the operands and cotangents.", min=0)] = 0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.is_mixture and set(self.kinds) != {MOE}:
+            raise UsageError(f"--layer {MOE} needs a mesh of its own. Check the other layers in another command.")
         if LOSS in (self.layer or ()) and self.quantize_recipe:
             raise UsageError(f"--layer {LOSS} has no FP8. Check it without --quantize-recipe.")
 
@@ -81,7 +136,15 @@ class CheckRequest(Request):
     def kinds(self) -> list[str]:
         return self._kinds(self.layer or ())
 
+    @property
+    def is_mixture(self) -> bool:
+        return MOE in (self.layer or ())
+
     def shapes(self, devices: int, platform: str) -> Shapes:
+        if ep := self.ep(devices):
+            widths, tokens = ((512, 768), 4096) if platform == "gpu" else ((48, 80), 256)
+            usual = Shapes(*widths, 1, max(32, tokens // devices), router=Router(4 * max(2, ep), 3))
+            return _within_the_oracles_reach(self._mixture(usual, devices))
         dp, _, tpsp = self.mesh(devices)
         # On CPU no two sizes are equal, so that a transpose cannot hide. On GPU they are Transformer Engine's.
         unit = tpsp * (32 if self.quantize_recipe else 16)
@@ -100,7 +163,9 @@ class CheckRequest(Request):
 class SpeedRequest(Request):
     """For `bench` and `explain`."""
 
-    layer: Annotated[Literal["dense", "layernorm_mlp"] | None, flag("Default: bench both, explain the MLP.")] = None
+    layer: Annotated[Literal["dense", "layernorm_mlp", "moe"] | None, flag("Default: bench both, explain the MLP.")] = (
+        None
+    )
     model: Annotated[Literal["gpt", "deep"] | None, flag("A whole training step, and not single layers.")] = None
     dtype: Annotated[Literal["bfloat16", "float16", "float32"], flag("Of the activations.")] = "bfloat16"
     preset: Annotated[str | None, flag(f"Start from these sizes: {', '.join(PRESETS)}.", panel="Sizes")] = None
@@ -114,6 +179,12 @@ class SpeedRequest(Request):
     def __post_init__(self) -> None:
         if self.preset not in (None, *PRESETS):
             raise UsageError(f"--preset is {self.preset!r}: give one of {', '.join(PRESETS)}.")
+        super().__post_init__()
+        if self.preset and (self.model or self.layer) and self._preset_has_experts != (self.layer == MOE):
+            fitting = (name for name, each in PRESETS.items() if bool(each.router.num_experts) == (self.layer == MOE))
+            raise UsageError(
+                f"--preset {self.preset} does not fit {self.model or self.layer}. Give one of {', '.join(fitting)}."
+            )
         for name in ("layer", "collective_type", "quantize_recipe") if self.model else ("fsdp_size", "layers"):
             if getattr(self, name) is not None:
                 only = "without" if self.model else "with"
@@ -126,10 +197,36 @@ class SpeedRequest(Request):
 
     @property
     def kinds(self) -> list[str]:
-        return self._kinds([self.layer] if self.layer else [])
+        return [MOE] if self.is_mixture else self._kinds([self.layer] if self.layer else [])
+
+    @property
+    def is_mixture(self) -> bool:
+        return self.layer == MOE or self._preset_has_experts
+
+    @property
+    def group_size(self) -> int | None:
+        """That of the devices which send to each other, if it is given."""
+        return self.expert_parallel_size if self.is_mixture else self.tensor_parallel_size
+
+    @property
+    def _preset_has_experts(self) -> bool:
+        return bool(self.preset and PRESETS[self.preset].router.num_experts)
+
+    def _usual_ep(self, devices: int) -> int | None:
+        return (
+            None
+            if self.enable_data_parallel
+            else math.gcd(devices, self.experts or self._experts_preset("gpu").router[0])
+        )
+
+    def _experts_preset(self, platform: str) -> Shapes:
+        tiny = Shapes(96, 192, 1, 48, router=Router(8, 2))
+        return tiny if platform == "cpu" and not self.preset else PRESETS[self.preset or "mixtral-8x7b"]
 
     def mesh(self, devices: int) -> tuple[int, int | None, int]:
         """Layers take one TPSP group unless told otherwise, and models shard their parameters."""
+        if self.is_mixture:
+            return super().mesh(devices)
         tpsp = self.tensor_parallel_size
         if tpsp is None and self.model == "deep":
             tpsp = 1
@@ -143,6 +240,8 @@ class SpeedRequest(Request):
         return rest // fsdp, fsdp, tpsp
 
     def shapes(self, devices: int, platform: str) -> Shapes:
+        if self.is_mixture:
+            return self._mixture(self._experts_preset(platform), devices)
         _, fsdp, tpsp = self.mesh(devices)
         usual = PRESETS[self.preset or ("tiny" if platform == "cpu" else "gpt2" if self.model else "te")]
         usual = DEEP if self.model == "deep" else read_config(self.config) if self.config else usual
@@ -164,6 +263,18 @@ class SpeedRequest(Request):
         widths = s.vocabulary + s.heads * s.sequence * (not is_fused)  # Of a token's logits, and one layer's scores.
         scores = 4 * s.batch // dp * s.sequence * widths * (self.model == "gpt")
         return (s.layers * (state + saved) + scores) // (fsdp * tpsp)
+
+
+def _within_the_oracles_reach(s: Shapes) -> Shapes:
+    """Every rank holds all of a mixture's weights and tokens in float64."""
+    entries = 3 * s.router.num_experts * s.hidden * s.ffn + s.batch * s.sequence * (s.hidden + s.ffn)
+    flops = 18 * s.batch * s.sequence * s.router.num_experts_per_tok * s.hidden * s.ffn
+    if entries > 1 << 28 or flops > 4e12:
+        raise UsageError(
+            f"The oracle of --layer {MOE} takes up to 268 million numbers and 4 TFLOP, and this has {entries / 1e6:,.0f} "
+            f"million and {flops / 1e12:,.1f}. Lower the flags under Sizes."
+        )
+    return s
 
 
 def _rounded_up(length: int, parts: int) -> int:

@@ -8,14 +8,17 @@ from te_cgemm.flax import (
     extend_logical_axis_rules,
     make_dot_general_cls,
 )
-from te_cgemm.jax.flax import module
+from te_cgemm.jax.flax import module, moe
+from te_cgemm.jax.flax.moe import _MoEBlock
 
 __all__ = [
     "DenseGeneral",
     "LayerNorm",
     "LayerNormDenseGeneral",
     "LayerNormMLP",
+    "_MoEBlock",
     "extend_logical_axis_rules",
     "make_dot_general_cls",
     "module",
+    "moe",
 ]

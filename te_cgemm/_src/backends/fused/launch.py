@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import mlir
 from jax.lax import optimization_barrier as fence
 
 from te_cgemm._src.backends.fused import helper, kernel, limits
@@ -13,7 +12,7 @@ from te_cgemm._src.backends.fused.interpreter import Interpreter
 from te_cgemm._src.backends.fused.peers import Peers, Real
 from te_cgemm._src.backends.fused.product import Operands, Product
 from te_cgemm._src.backends.links import Links
-from te_cgemm._src.backends.primitives import own_primitive
+from te_cgemm._src.backends.primitives import lower_untyped, own_primitive
 from te_cgemm._src.compat.compiling import lowering_target
 from te_cgemm._src.compat.variance import vary_over, varying_axes
 
@@ -63,11 +62,7 @@ def _lower(context: Any, *arrays: Any, product: Product, peers: Peers, tree: Any
         with jax.enable_x64(False):
             return fence(kernel.run(product, peers, tree.unflatten(fence(arrays))))
 
-    def untyped(types: Any) -> list[Any]:  # Pallas takes no array that is marked as differing between devices.
-        return [jax.core.ShapedArray(each.shape, each.dtype) for each in types]
-
-    context = context.replace(avals_in=untyped(context.avals_in), avals_out=untyped(context.avals_out))
-    return mlir.lower_fun(run, multiple_results=True)(context, *arrays)
+    return lower_untyped(run, context, arrays)
 
 
 # Pallas's own rule for vmap would let the members of a batch share their counters.

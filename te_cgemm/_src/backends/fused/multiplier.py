@@ -31,7 +31,7 @@ def _multiply(block: Block, own: jax.Array, tile: Tile, steps: jax.Array, follow
         def _(step: jax.Array) -> None:
             stage = split(steps + step, tiling.tiles.stages)[1]
             plgpu.barrier_wait(block.barriers.filled.at[stage])
-            _fence_accumulator()
+            fence_accumulator()
             weights = block.shared["weights"].matrix(stage * MULTIPLIERS + own)
             tokens = block.shared["tokens"].matrix(stage).transpose((1, 0))
             plgpu.wgmma(total, weights if block.product.contracted_dim else weights.transpose((1, 0)), tokens)
@@ -48,7 +48,7 @@ def _multiply(block: Block, own: jax.Array, tile: Tile, steps: jax.Array, follow
 
 
 @plgpu.inline_mgpu()
-def _fence_accumulator(_: Any) -> None:
+def fence_accumulator(_: Any) -> None:
     """Left to add this itself after a wait, ptxas sometimes serializes every wgmma."""
     nvvm.wgmma_fence_aligned()
 

@@ -24,6 +24,7 @@ from te_cgemm._src.partition.mesh import AnyMesh
 @dataclass(frozen=True)
 class Ring(Backend):
     name = "ring"
+    exchange_pieces = (4, 2, 8)
     modelled_passes = PASSES
     alone = LEFT_OUT
 

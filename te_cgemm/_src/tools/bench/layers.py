@@ -35,7 +35,7 @@ _WINDOWED = {"xla_gpu_threshold_for_windowed_einsum_mib": 0, "xla_gpu_multi_stre
 
 
 @dataclass
-class _Candidate:
+class Candidate:
     call: Any = None
     row: Row = field(default_factory=dict)
     decisions: list[Decision] = field(default_factory=list)
@@ -45,32 +45,46 @@ class _Candidate:
         return tuple(each.picks for each in self.decisions)
 
 
-Build = Callable[[Choice | str], _Candidate]
+Build = Callable[[Choice | str], Candidate]
 
 
 def bench_layer(layer: Layer, asked: Sequence[str], rounds: int, on_round: Callable[[], None]) -> Row:
     share, in_fp8 = Share.of(layer), current_recipe() is not None
     # These two stand for the layer only in its own dtype.
     parts = {} if in_fp8 else {"gemm alone": share.whole_gemms(), "collective alone": share.collectives()}
-    candidates = {name: _Candidate(call) for name, call in parts.items()}
+    candidates = {name: Candidate(call) for name, call in parts.items()}
     with jax.set_mesh(layer.mesh):
         operands = layer.operands()
-        build = partial(_compile, layer, operands)
-        candidates["plain"] = plain = build(None)
+        build = partial(compile_candidate, layer, operands)
+        candidates["plain"] = build(None)
         others = _candidates(layer, asked, _present(backends.LISTED), build)
         if layer.backward and not asked:
             others |= _forward_only(others, build)
         if jax.default_backend() != "cpu":
             others = {"windowed einsum": _compile_with(layer, operands, None, _WINDOWED)} | others
             others |= {} if asked else {ON_COPY_ENGINES: on_copy_engines(layer, operands, others[AUTO].choice)}
-    expected, limit = same_shard_of(plain.call()[0]), FP8_LIMIT if in_fp8 else LIMITS[layer.dtype]
+    return time_if_right(layer, candidates, others, rounds, on_round)
+
+
+def time_if_right(
+    layer: Layer,
+    baselines: dict[str, Candidate],
+    others: dict[str, Candidate],
+    rounds: int,
+    on_round: Callable[[], None],
+) -> Row:
+    """One of `others` whose results differ from the plain baseline's is reported, and not timed."""
+    expected, limit = (
+        same_shard_of(baselines["plain"].call()[0]),
+        FP8_LIMIT if current_recipe() else LIMITS[layer.dtype],
+    )
     for name, candidate in others.items():
         if candidate.call:
             comparisons = compare_everywhere(candidate.call()[0], expected, name, "plain result", limit)
             if wrong := [each.describe() for each in comparisons if not each.ok]:
                 candidate.call, candidate.row = None, {"wrong": wrong}
     call = next(json.loads(each.decisions[0].call) for each in others.values() if each.decisions)
-    return _time(layer, candidates | others, rounds, on_round) | {"call": call}
+    return time_candidates(layer, baselines | others, rounds, on_round) | {"call": call}
 
 
 def bench_alone(
@@ -82,13 +96,13 @@ def bench_alone(
         names = ", ".join(each.name for each in able)
         raise UsageError(f"--single-gpu cannot run the backend {unable.pop()}. Give one of {names}.")
 
-    def build(choice: Choice | str) -> _Candidate:
+    def build(choice: Choice | str) -> Candidate:
         with contexts.backend(choice), recording_decisions() as decisions:
-            return _Candidate(share.alone(link_bandwidth), {}, decisions)
+            return Candidate(share.alone(link_bandwidth), {}, decisions)
 
     usual = _present(each.name for each in able if layer.backward or each.modelled_passes != ("backward",))
     candidates = _candidates(layer, asked, usual, build, with_auto=layer.backward)
-    case = _time(layer, {"gemm alone": _Candidate(share.whole_gemms())} | candidates, rounds, on_round)
+    case = time_candidates(layer, {"gemm alone": Candidate(share.whole_gemms())} | candidates, rounds, on_round)
     gemm, link = case["candidates"][0]["seconds"], share.link_bytes / link_bandwidth
     for row in (row for row in case["candidates"] if "seconds" in row):
         row["cost"] = row["seconds"] / gemm
@@ -115,7 +129,7 @@ def _present(names: Iterable[str]) -> list[str]:
 
 def _candidates(
     layer: Layer, asked: Sequence[str], usual: Sequence[str], build: Build, with_auto: bool = True
-) -> dict[str, _Candidate]:
+) -> dict[str, Candidate]:
     """Each backend at its best tuning. One that refuses is an error only if it was asked for."""
     candidates = {}
     for name in asked or [*usual, *[AUTO] * with_auto]:
@@ -124,13 +138,13 @@ def _candidates(
         except NotImplementedError as refusal:
             if asked:
                 raise
-            candidates[name] = _Candidate(row={"skipped": f"is left out. {refusal}"})
+            candidates[name] = Candidate(row={"skipped": f"is left out. {refusal}"})
     return candidates
 
 
-def _forward_only(candidates: dict[str, _Candidate], build: Build) -> dict[str, _Candidate]:
+def _forward_only(candidates: dict[str, Candidate], build: Build) -> dict[str, Candidate]:
     """A backend that `auto` has no model of may win one pass and lose the other."""
-    mixed: dict[str, _Candidate] = {}
+    mixed: dict[str, Candidate] = {}
     automatic = candidates[AUTO].choice
     for name, each in candidates.items():
         if each.call and name != AUTO and not backends.named(name).modelled_passes:
@@ -139,31 +153,31 @@ def _forward_only(candidates: dict[str, _Candidate], build: Build) -> dict[str, 
     return mixed
 
 
-def _compile(layer: Layer, operands: Arrays, choice: Choice | str | None, options: Any = None) -> _Candidate:
+def compile_candidate(layer: Layer, operands: Arrays, choice: Choice | str | None, options: Any = None) -> Candidate:
     with contexts.backend(choice or PLAIN), recording_decisions() as decisions:
         compiled = layer.step(collective=choice is not None).lower(operands).compile(options)
-    return _Candidate(partial(compiled, operands), dict(memory_of(compiled)), decisions)
+    return Candidate(partial(compiled, operands), dict(memory_of(compiled)), decisions)
 
 
-def on_copy_engines(layer: Layer, operands: Arrays, automatic: Choice) -> _Candidate:
+def on_copy_engines(layer: Layer, operands: Arrays, automatic: Choice) -> Candidate:
     """`auto`'s choice if that has a ring, and otherwise the ring."""
     groups = layer.mesh.devices.reshape(-1, layer.mesh.shape[TPSP_AXIS])
     if any(len({device.process_index for device in group}) > 1 for group in groups):
         remedy = f"Pass --num-devices-per-process {groups.shape[1]}."
-        return _Candidate(row={"skipped": f"is left out, because XLA copies only within one process. {remedy}"})
+        return Candidate(row={"skipped": f"is left out, because XLA copies only within one process. {remedy}"})
     has_ring = any(PERMUTES in each.footprint(layer.mesh, 2, False, False) for each in picks.backends_in(automatic))
     candidate = _compile_with(layer, operands, automatic if has_ring else PORTABLE, COPY_ENGINES)
     candidate.row |= {"compiler_options": COPY_ENGINES}
     return candidate
 
 
-def _compile_with(layer: Layer, operands: Arrays, choice: Choice | str | None, options: Any) -> _Candidate:
+def _compile_with(layer: Layer, operands: Arrays, choice: Choice | str | None, options: Any) -> Candidate:
     try:
-        candidate, problem = _compile(layer, operands, choice, options), ""
+        candidate, problem = compile_candidate(layer, operands, choice, options), ""
     except jax.errors.JaxRuntimeError as error:
-        candidate, problem = _Candidate(), str(error).partition("\n")[0][:200]
+        candidate, problem = Candidate(), str(error).partition("\n")[0][:200]
     problem = max(all_gather("timing", problem))
-    return _Candidate(row={"skipped": f"does not compile: {problem}"}) if problem else candidate
+    return Candidate(row={"skipped": f"does not compile: {problem}"}) if problem else candidate
 
 
 def _figures(name: str, timings: dict[str, Timing], layer: Layer) -> Row:
@@ -180,7 +194,7 @@ def _figures(name: str, timings: dict[str, Timing], layer: Layer) -> Row:
     return row
 
 
-def _time(layer: Layer, candidates: dict[str, _Candidate], rounds: int, on_round: Callable[[], None]) -> Row:
+def time_candidates(layer: Layer, candidates: dict[str, Candidate], rounds: int, on_round: Callable[[], None]) -> Row:
     timings = time_interleaved({name: each.call for name, each in candidates.items() if each.call}, rounds, on_round)
     rows = [
         {"name": name} | each.row | _figures(name, timings, layer) | (picks.to_json(each.choice) if each.choice else {})

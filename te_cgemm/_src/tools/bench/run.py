@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ import jax
 from te_cgemm._src.config.hardware import Hardware
 from te_cgemm._src.selection import winners
 from te_cgemm._src.tools import outputs
-from te_cgemm._src.tools.bench import layers, step
+from te_cgemm._src.tools.bench import layers, mixture, step
 from te_cgemm._src.tools.bench.flags import BenchFlags
-from te_cgemm._src.tools.layers import Layer, arrange, recipe_of
+from te_cgemm._src.tools.layers import arrange, recipe_of
+from te_cgemm._src.tools.mixture import layer_for
 from te_cgemm._src.tools.request import SpeedRequest
 
 Report = dict[str, Any]
@@ -23,7 +25,7 @@ _CPU_WARNING = "These are CPU timings. They show nothing about overlap, or about
 def run_bench(
     request: SpeedRequest, flags: BenchFlags, begin: Callable[[str], None], progress: Callable[[int, int], None]
 ) -> Report:
-    imagined = jax.local_devices()[:1] * flags.devices(0, request.tensor_parallel_size)
+    imagined = jax.local_devices()[:1] * flags.devices(0, request.group_size)
     mesh, shapes, about = arrange(request, imagined or None)
     passes = [] if request.model else list(itertools.product(request.kinds, (False, True)))
     asked, done = flags.backend or [], itertools.count(1)
@@ -38,9 +40,12 @@ def run_bench(
             begin(f"timing {request.model}")
             report |= step.bench_step(request, flags, shapes, mesh, on_round)
         for kind, backward in passes:
-            layer = Layer(kind, shapes, request.dtype, mesh.abstract_mesh if imagined else mesh, backward)
+            layer = layer_for(kind, shapes, request.dtype, mesh.abstract_mesh if imagined else mesh, backward)
             begin(f"timing {kind}, {'forward and backward' if backward else 'forward'}")
-            if imagined:
+            if request.is_mixture:
+                timed = mixture.bench_grouped_gemms if imagined else partial(mixture.bench_mixture, asked=asked)
+                report["cases"].append(timed(layer, rounds=flags.rounds, on_round=on_round))
+            elif imagined:
                 link = flags.link_gbps * 1e9 if flags.link_gbps else Hardware.link_bandwidth
                 report["cases"].append(layers.bench_alone(layer, asked, link, flags.rounds, on_round))
             else:

@@ -25,7 +25,7 @@ def bench(
         winners.read(own.save)
 
     def memory(devices: int, platform: str) -> int:
-        return request.bytes_per_device(own.devices(devices, request.tensor_parallel_size), platform)
+        return request.bytes_per_device(own.devices(devices, request.group_size), platform)
 
     def run(begin: Callable[[str], None]) -> job.Report:
         from te_cgemm._src.tools.bench.run import run_bench

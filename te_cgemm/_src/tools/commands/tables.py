@@ -12,6 +12,7 @@ from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.tools.explain import table as explanation_table
 
 Report = dict[str, Any]
+_ROLES = {"data": "DP", "expert": "EP", "tensor_sequence": "TPSP"}
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("median us", lambda value: f"{value * 1e6:,.0f}"),
     "spread": ("IQR", lambda value: f"{value * 1e6:,.0f}"),
@@ -30,8 +31,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 def show_check(report: Report, console: Console) -> None:
-    (dp, tpsp), sizes = report["mesh"].values(), report["sizes"]
-    console.print(f"{report['processes']} process(es) on {report['device']}, DP{dp} x TPSP{tpsp}, JAX {report['jax']}")
+    mesh, sizes = " x ".join(f"{_ROLES[axis]}{size}" for axis, size in report["mesh"].items()), report["sizes"]
+    console.print(f"{report['processes']} process(es) on {report['device']}, {mesh}, JAX {report['jax']}")
     console.print(
         f"batch {sizes['batch']}, sequence {sizes['sequence']}, hidden {sizes['hidden_in']} -> {sizes['hidden_out']}; "
         f"the oracle checks {report['oracle_tokens']} of {sizes['batch'] * sizes['sequence']} tokens"

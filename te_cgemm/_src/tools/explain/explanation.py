@@ -59,7 +59,9 @@ class Explanation:
         own_gemm = f"A GEMM that makes its own transfer reaches {h.own_gemm_efficiency:.0%} of a plain one's rate."
         held = f"NCCL holds {h.link_sms} of {h.sms} SMs within a host, and {h.network_sms} between hosts."
         network = f"A host has {h.gpus_per_host} GPUs, and each sends {h.network_bandwidth / 1e9:g} GB/s to others."
+        grouped = f"Routing is even, and a grouped GEMM reaches {h.grouped_gemm_efficiency:.0%} of a plain one's rate."
         applies = {
+            f"{grouped} That has not been measured.": self.timeline.has_grouped_gemms,
             f"{own_gemm} That has not been measured.": IN_KERNEL in kinds,
             f"{held} That has not been measured.": self.timeline.contention_seconds > 0,
             network: any(each.crosses_hosts for each in self.collectives),

@@ -22,9 +22,8 @@ from te_cgemm._src.tools.explain.target import compiling_for, h100_devices, is_s
 from te_cgemm._src.tools.explain.timeline import simulate
 
 _MAKES_SYNCHRONOUS = "gpu-convert-async-collectives-to-sync"
-_LENIENT = {
-    "xla_gpu_pgle_accuracy_checker": "PGLE_STRICTNESS_LEVEL_OFF"
-}  # Instructions that take no time are left out.
+# Our profile leaves out the instructions that take no time.
+_LENIENT = {"xla_gpu_pgle_accuracy_checker": "PGLE_STRICTNESS_LEVEL_OFF"}
 
 
 def explain(

@@ -8,7 +8,7 @@ from te_cgemm._src.tools.explain.timeline import Timeline
 
 Row = dict[str, Any]
 OTHERS = "everything else"
-_OURS = re.compile(r"(^|/)(all_gather|reduce_scatter)$")
+_OURS = re.compile(r"(^|/)(all_gather|reduce_scatter|all_to_all)$")
 
 
 def rows_of(timeline: Timeline, plain: Timeline | None) -> list[Row]:

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from te_cgemm._src.backends.marks import Mark, Scope
+from te_cgemm._src.backends.base import PASSES
+from te_cgemm._src.backends.marks import OVERFLOW, GroupedMark, Mark, Scope
 from te_cgemm._src.backends.work import OWN_GEMM, Work
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.config.hardware import Hardware, Route, route_of
@@ -73,6 +74,7 @@ class Timeline:
     transfers: list[Transfer] = field(default_factory=list)
     unpriced: Counter[str] = field(default_factory=Counter)
     flops: Counter[str] = field(default_factory=Counter)  # Of one device's GEMMs, by their layer's name.
+    has_grouped_gemms: bool = False
 
     @property
     def link_bytes(self) -> int:
@@ -110,7 +112,7 @@ class _Player:
     def play(self, scope: Computation, repeats: int) -> None:
         for instruction in scope.values():
             self.current, opcode = instruction.name, instruction.opcode
-            if is_free(instruction):
+            if is_free(instruction) or (opcode == "while" and OVERFLOW in instruction.op_name):
                 continue
             if opcode.endswith(("-done", "-update")):
                 self._wait_for(instruction.operands[0])
@@ -120,6 +122,8 @@ class _Player:
                 self._transfer(instruction, *found, repeats)
             elif opcode == "custom-call" and (mark := Mark.read(instruction.op_name)):
                 self._gemm_with_transfer(instruction, mark, scope, repeats)
+            elif opcode == "custom-call" and (grouped := GroupedMark.read(instruction.op_name)):
+                self._grouped_gemm(instruction, grouped, repeats)
             else:
                 self._compute(instruction, scope, repeats)
 
@@ -177,6 +181,11 @@ class _Player:
         self.in_flight[call.name] = (transfer, ends + lone)
         self._wait_for(call.name)
 
+    def _grouped_gemm(self, call: Instruction, mark: GroupedMark, repeats: int) -> None:
+        self.timeline.has_grouped_gemms = True
+        self.timeline.flops[_origin(call.op_name)[0]] += mark.needed_flops * repeats
+        self._run(call.name, mark.work, repeats)
+
     def _begin(self, transfer: Transfer, route: Route, stream: str) -> float:
         ends, lane = self.lanes.send(transfer.seconds, route, stream), "network" if route.crosses_hosts else "link"
         transfer.crosses_hosts = route.crosses_hosts
@@ -223,7 +232,8 @@ def _origin(op_name: str) -> tuple[str, str, str]:
     scope = Scope.read(op_name)
     path = _TRANSFORMS.sub("", op_name.partition(str(scope))[0] if scope else op_name.rpartition("/")[0])
     names = [name for name in dict.fromkeys(path.split("/")) if name and name not in _NOT_LAYERS]
-    phase = scope.direction if scope else "backward" if "transpose(" in op_name else "forward"
+    inferred = "backward" if "transpose(" in op_name else "forward"
+    phase = scope.direction if scope and scope.direction in PASSES else inferred
     if "rematted_computation" in op_name and not (scope and phase == "backward"):
         phase = "recompute"
     layer = "several, merged by XLA" if _MERGED.search(op_name) else "/".join([*names, scope.op] if scope else names)

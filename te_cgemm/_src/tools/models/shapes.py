@@ -3,9 +3,20 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from te_cgemm._src.config.errors import UsageError
+
+
+class Router(NamedTuple):
+    """The arguments of `moe` that describe it. A model without experts has the defaults."""
+
+    num_experts: int = 0
+    num_experts_per_tok: int = 0
+    score_function: str = "softmax"
+    num_groups: int | None = None
+    group_topk: int | None = None
+    scaling_factor: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,7 @@ class Shapes:
     gated: bool = False  # Llama's kind: SwiGLU, RMSNorm and no biases.
     given_head_size: int | None = None  # If the heads do not add up to `hidden`, as in Gemma.
     remat: str = "none"  # "minimal" saves the results of the layers' GEMMs, and "full" only each block's input.
+    router: Router = dataclasses.field(default_factory=Router)  # With one, `ffn` is that of an expert.
 
     @property
     def head_size(self) -> int:
@@ -47,7 +59,9 @@ class Shapes:
         require_multiples("TP", tpsp, seq_len=self.sequence, hidden_in=self.hidden, hidden_out=self.ffn)
 
     def to_json(self) -> dict[str, int]:
-        return {"batch": self.batch, "sequence": self.sequence, "hidden_in": self.hidden, "hidden_out": self.ffn}
+        sizes = {"batch": self.batch, "sequence": self.sequence, "hidden_in": self.hidden, "hidden_out": self.ffn}
+        experts, per_token, *_ = self.router
+        return sizes | ({"experts": experts, "experts_per_token": per_token} if experts else {})
 
 
 def suits_cudnn(sequence: int, head_size: int) -> bool:
@@ -68,4 +82,6 @@ PRESETS = {
     "gpt3-175b": Shapes(12288, 49152, 4, 2048, layers=96, heads=96, kv_heads=96),
     "llama3-8b": Shapes(4096, 14336, 1, 8192, layers=32, heads=32, kv_heads=8, vocabulary=128256, gated=True),
     "llama3-70b": Shapes(8192, 28672, 1, 8192, layers=80, heads=64, kv_heads=8, vocabulary=128256, gated=True),
+    "mixtral-8x7b": Shapes(4096, 14336, 1, 4096, router=Router(8, 2)),
+    "deepseek-v3": Shapes(7168, 2048, 1, 4096, router=Router(256, 8, "sigmoid", 8, 4, 2.5)),
 }

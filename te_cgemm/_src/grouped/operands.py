@@ -1,0 +1,33 @@
+"""An operand of a grouped GEMM, as it is or in FP8 with current scaling."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from te_cgemm._src.fp8.quantizer import Quantizer, largest_magnitude, on_all_devices
+
+
+class Operand(NamedTuple):
+    values: jax.Array
+    scale: jax.Array | None = None  # What they were multiplied by: one number, or for weights one for each group.
+
+
+def of_rows(quantizer: Quantizer | None, rows: jax.Array, travels: bool = False) -> Operand:
+    """Rows that will travel have the same scale on all devices."""
+    if quantizer is None:
+        return Operand(rows)
+    amax = largest_magnitude(rows)
+    scale = quantizer.scale_for(on_all_devices({"rows": amax})["rows"] if travels else amax)
+    return Operand(quantizer.cast(rows, scale), scale)
+
+
+def of_weights(quantizer: Quantizer | None, weights: jax.Array) -> Operand:
+    if quantizer is None:
+        return Operand(weights)
+    scale = quantizer.scale_for(jnp.abs(weights).max((1, 2), initial=0).astype(jnp.float32))
+    return Operand(quantizer.cast(weights, scale[:, None, None]), scale)
+
+
+def widened(rows: Operand, dtype: Any) -> jax.Array:
+    return (rows.values if rows.scale is None else rows.values.astype(jnp.float32) / rows.scale).astype(dtype)

@@ -1,0 +1,121 @@
+"""The two grouped products as JAX operations, on the Hopper kernels where they can run and else on the loop."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from te_cgemm._src.backends.marks import GroupedMark
+from te_cgemm._src.backends.primitives import lower_untyped, own_primitive
+from te_cgemm._src.compat.meshes import ambient_mesh, compute_capability
+from te_cgemm._src.compat.variance import vary_over, varying_axes
+from te_cgemm._src.config.environment import Variable
+from te_cgemm._src.fp8.quantizer import sums_dtype, unscaled
+from te_cgemm._src.grouped import loop
+from te_cgemm._src.grouped.bounds import for_each_row
+from te_cgemm._src.grouped.operands import Operand, widened
+
+_KERNEL, _LOOP = "kernel", "loop"
+_ROWS_IN_A_TILE, _ROWS_IN_A_STEP = 128, 64  # At each edge between groups, the kernels multiply that many twice.
+
+
+class Load(NamedTuple):
+    """What a call is expected to hold. Only the cost model reads it, because the real sizes are not in the program."""
+
+    rows: int
+    groups: int
+
+    def of_multiply(self, depth: int, columns: int, itemsize: int, result_size: int) -> GroupedMark:
+        traffic = depth * (self.rows + self.groups * columns) * itemsize + self.rows * columns * result_size
+        return self._mark(_ROWS_IN_A_TILE, depth * columns, itemsize, traffic)
+
+    def of_outer(self, depth: int, columns: int, itemsize: int, result_bytes: int) -> GroupedMark:
+        traffic = self.rows * (depth + columns) * itemsize + result_bytes
+        return self._mark(_ROWS_IN_A_STEP, depth * columns, itemsize, traffic)
+
+    def _mark(self, edge: int, entries: int, itemsize: int, traffic: int) -> GroupedMark:
+        computed = self.rows + self.groups * edge - edge // 2
+        return GroupedMark(2 * self.rows * entries, 2 * computed * entries, 8 * itemsize, traffic)
+
+
+@dataclass(frozen=True)
+class Products:
+    precision: Any
+    on_kernels: bool
+
+    @staticmethod
+    def for_call(dtype: Any, precision: Any = None) -> "Products":
+        """For activations of this dtype on the current mesh's devices."""
+        asked, capability = Variable.GROUPED_GEMM.read(), compute_capability(ambient_mesh())
+        if asked not in (None, "", _KERNEL, _LOOP):
+            raise ValueError(f"{Variable.GROUPED_GEMM}={asked!r}: set it to {_KERNEL} or {_LOOP}, or unset it.")
+        is_able = capability == 9.0 and jnp.dtype(dtype).itemsize == 2
+        reason = f"The grouped GEMM's kernels need 16-bit activations on a Hopper GPU, and this call has {dtype}"
+        if asked == _KERNEL and not is_able:
+            raise NotImplementedError(f"{reason} on compute capability {capability}. Unset {Variable.GROUPED_GEMM}.")
+        if capability and not (is_able or asked):
+            warnings.warn(
+                f"{reason} on compute capability {capability}. It runs as a loop of plain GEMMs, which is slower. To "
+                f"accept that, set {Variable.GROUPED_GEMM}={_LOOP}.",
+                stacklevel=2,
+            )
+        return Products(precision or jax.config.jax_default_matmul_precision, is_able and asked != _LOOP)
+
+    def multiply(self, x: Operand, weights: Operand, bounds: Any, contracted: int, dtype: Any, load: Load) -> jax.Array:
+        """Each row times its group's matrix, over that dim of [groups, ., .] weights. Padding gives zeros."""
+        matrices, sums = weights.values, dtype if x.scale is None else sums_dtype(dtype)
+        if x.scale is not None and contracted == 1:  # Tensor cores take FP8 only with the contracted dim last.
+            matrices, contracted = matrices.mT, 2
+        shape = len(x.values), matrices.shape[3 - contracted]
+        mark = load.of_multiply(x.values.shape[1], shape[1], matrices.dtype.itemsize, jnp.dtype(sums).itemsize)
+        result = self._run([x.values, matrices, bounds], shape, sums, contracted, mark)
+        if x.scale is None or weights.scale is None:
+            return result
+        return unscaled(result, x.scale, for_each_row(weights.scale, bounds, shape[0], 1)[:, None]).astype(dtype)
+
+    def outer(self, terms: Sequence[tuple[Operand, Operand, jax.Array]], dtype: Any, load: Load) -> jax.Array:
+        """[groups, ., .]: for each group, the sum over its rows in all terms of the two operands' outer product.
+
+        Tensor cores cannot sum FP8 along rows, so such operands are first widened to `dtype`."""
+        arrays = [each for a, b, bounds in terms for each in (widened(a, dtype), widened(b, dtype), bounds)]
+        shape, itemsize = (len(arrays[2]) - 1, arrays[0].shape[1], arrays[1].shape[1]), jnp.dtype(dtype).itemsize
+        mark = load.of_outer(*shape[1:], itemsize, shape[0] * shape[1] * shape[2] * itemsize)
+        return self._run(arrays, shape, dtype, 0, mark)
+
+    def _run(self, arrays: list[jax.Array], shape: Any, dtype: Any, contracted: int, mark: GroupedMark) -> jax.Array:
+        varying = frozenset().union(*map(varying_axes, arrays))
+        if not all(each.size for each in arrays):
+            return vary_over(jnp.zeros(shape, dtype), varying)
+        operands = [vary_over(each, varying) for each in arrays]
+        with mark.scope():
+            return _primitive.bind(*operands, how=self, shape=shape, dtype=jnp.dtype(dtype), contracted=contracted)[0]
+
+
+def _result_types(first: Any, *_: Any, shape: tuple[int, ...], dtype: Any, **__: Any) -> list[Any]:
+    return [first.update(shape=shape, dtype=dtype, weak_type=False, sharding=first.sharding.update(spec=jax.P()))]
+
+
+def _compute(*arrays: jax.Array, how: Products, dtype: Any, contracted: int, on_kernels: bool) -> list[jax.Array]:
+    """With `contracted` 0 it is the outer product."""
+    terms = list(zip(*(arrays[i::3] for i in range(3)), strict=True))
+    if on_kernels:
+        from te_cgemm._src.grouped import kernels  # Pallas is slow to import.
+
+        with jax.enable_x64(False):
+            return [kernels.multiply(*terms[0], contracted, dtype) if contracted else kernels.outer(terms, dtype)]
+    if not contracted:
+        return [loop.outer(terms, dtype, how.precision)]
+    x, weights = (each.astype(jnp.bfloat16) if each.dtype.itemsize == 1 else each for each in arrays[:2])
+    return [loop.multiply(x, weights, arrays[2], contracted, dtype, how.precision)]
+
+
+def _lower(context: Any, *arrays: Any, how: Products, shape: Any, **parameters: Any) -> Any:
+    on_kernels = how.on_kernels and set(context.module_context.platforms) == {"cuda"}
+    return lower_untyped(partial(_compute, how=how, on_kernels=on_kernels, **parameters), context, arrays)
+
+
+_primitive = own_primitive("te_cgemm_grouped", _result_types, _lower)

@@ -1,0 +1,144 @@
+"""The experts on one device, for tokens that have been routed, and the derivative rule.
+
+The pieces have room for routing that is nearly even. What is left of any queue then goes in rounds, one after another,
+which keep nothing for the backward pass. So no token is dropped, and memory does not depend on the routing.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from te_cgemm._src.backends.base import after
+from te_cgemm._src.backends.links import Links, NoLinks
+from te_cgemm._src.backends.marks import OVERFLOW, Scope
+from te_cgemm._src.compat.variance import reduce_scatter
+from te_cgemm._src.fp8.sets import QuantizerSet
+from te_cgemm._src.grouped.operands import Operand, of_rows, of_weights
+from te_cgemm._src.grouped.products import Load, Products
+from te_cgemm._src.linear.activation import Activation
+from te_cgemm._src.moe.pipeline import Kept, Pipeline
+from te_cgemm._src.moe.plan import Buffers, ExpertPlan
+from te_cgemm._src.moe.queues import Queues
+from te_cgemm._src.partition.layout import without
+from te_cgemm._src.partition.mesh import Axes, size_of
+
+OP = "all_to_all"
+
+
+class Names(NamedTuple):
+    """By which the policies of `jax.checkpoint` know each value."""
+
+    x: tuple[str, ...] = ()
+    hidden: tuple[str, ...] = ()
+    output: tuple[str, ...] = ()
+
+
+class Operands(NamedTuple):
+    x: jax.Array
+    visit_weights: jax.Array
+    wi: jax.Array
+    wo: jax.Array
+    bias: jax.Array | None
+
+
+@dataclass(frozen=True)
+class Experts:
+    plan: ExpertPlan
+    backend: str
+    buffers: Buffers
+    products: Products
+    activation: Activation
+    quantizers: tuple[QuantizerSet, QuantizerSet]  # Those of current scaling, which hold no state.
+    names: Names
+
+    @property
+    def links(self) -> Links:
+        return Links(self.plan.group) if self.plan.group.size > 1 else NoLinks()
+
+    def scope(self, direction: str) -> Any:
+        return jax.named_scope(str(Scope(self.backend, OP, direction)))
+
+    def stored_axes(self, which: int) -> list[tuple[int, Axes]]:
+        layout = without(self.plan.weights[which], self.plan.group.axes)
+        return [(dim, axes) for dim, axes in enumerate(layout) if size_of(axes, self.plan.mesh) > 1]
+
+
+def load_of(plan: ExpertPlan, pieces: int) -> Load:
+    """Queues are sorted by expert, so a piece has its share of the experts, and one more where it cuts one in two."""
+    return Load(math.ceil(plan.visits / pieces), min(plan.local_experts, math.ceil(plan.local_experts / pieces) + 1))
+
+
+def named(value: Any, names: tuple[str, ...]) -> Any:
+    for name in names:
+        value = checkpoint_name(value, name)
+    return value
+
+
+def _pipeline(experts: Experts, queues: Queues, operands: Operands, x: Operand) -> Pipeline:
+    matrices = []
+    for which, weights in enumerate((operands.wi, operands.wo)):
+        for dim, axes in experts.stored_axes(which):
+            weights = jax.lax.all_gather(weights, axes, axis=dim, tiled=True)
+        matrices.append(of_weights(experts.quantizers[which].kernel, weights))
+    pieces, rows, _ = experts.buffers
+    step = jnp.minimum(-(-queues.lengths // pieces), rows)  # Equal pieces give each transfer a GEMM to hide behind.
+    windows = [queues.window(i * step, step, rows) for i in range(pieces)]
+    settings = experts.links, experts.products, experts.activation, experts.quantizers, experts.plan.dtype
+    load, (wi, wo) = load_of(experts.plan, pieces), matrices
+    return Pipeline(*settings, load, x, operands.visit_weights, wi, wo, operands.bias, windows)
+
+
+def _with_rounds(experts: Experts, queues: Queues, main: Pipeline, total: Any, work: Callable[[Pipeline], Any]) -> Any:
+    """`total`, plus the `work` of each round."""
+    pieces, piece_rows, rows = experts.buffers
+    if not rows:
+        return total
+    # Also between EP groups, because all devices of a program must make the same collectives.
+    others = tuple(axis for axis in experts.plan.summed_axes if axis not in experts.plan.group.axes)
+    longest = jax.lax.pmax(queues.lengths.max(), others)
+
+    def one_round(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        first, total = state
+        window = queues.window(jnp.full_like(queues.lengths, first), jnp.full_like(queues.lengths, rows), rows)
+        return first + rows, jax.tree.map(jnp.add, total, work(replace(main, windows=[window])))
+
+    with jax.named_scope(OVERFLOW):
+        return jax.lax.while_loop(lambda state: state[0] < longest, one_round, (jnp.int32(pieces * piece_rows), total))[
+            1
+        ]
+
+
+def _forward(experts: Experts, queues: Queues, operands: Operands) -> tuple[jax.Array, Any]:
+    with experts.scope("forward"):
+        x = of_rows(experts.quantizers[0].x, operands.x, travels=True)
+        main = _pipeline(experts, queues, operands, x)
+        kept = [Kept(named(each.x, experts.names.x), named(each.hidden, experts.names.hidden)) for each in main.up()]
+        y = _with_rounds(experts, queues, main, main.down(kept), lambda each: each.down(each.up()))
+        return y.astype(operands.x.dtype), (queues, operands._replace(x=x), kept)
+
+
+def _backward(experts: Experts, saved: Any, cotangent: jax.Array) -> tuple[None, Operands]:
+    queues, operands, kept = saved
+    with experts.scope("backward"):
+        if experts.stored_axes(0) or experts.stored_axes(1):  # Otherwise XLA would keep the forward pass's gathers.
+            operands = operands._replace(wi=after(operands.wi, cotangent), wo=after(operands.wo, cotangent))
+        main = _pipeline(experts, queues, operands, operands.x)
+        dy = of_rows(experts.quantizers[1].dgrad, cotangent, travels=True)
+        found = _with_rounds(experts, queues, main, main.gradients(kept, dy), lambda one: one.gradients(one.up(), dy))
+        matrices = []
+        for which, gradient in enumerate((found.wi, found.wo)):
+            for dim, axes in experts.stored_axes(which):
+                gradient = reduce_scatter(gradient, axes, dim)
+            matrices.append(gradient)
+        return None, Operands(
+            found.x.astype(cotangent.dtype), found.visit_weights, matrices[0], matrices[1], found.bias
+        )
+
+
+run_experts = jax.custom_vjp(lambda experts, queues, operands: _forward(experts, queues, operands)[0], (0,))
+run_experts.defvjp(_forward, _backward)
