@@ -26,8 +26,16 @@ _ROWS_IN_A_TILE, _ROWS_IN_A_STEP = 128, 64  # At each edge between groups, the k
 class Load(NamedTuple):
     """What a call is expected to hold. Only the cost model reads it, because the real sizes are not in the program."""
 
-    rows: int
-    groups: int
+    rows: float
+    groups: float
+    extra_tiles: float  # One where two groups meet, and half of one where the last ends.
+
+    @staticmethod
+    def even(rows: int, groups: int) -> "Load":
+        return Load(rows, groups, groups - 0.5)
+
+    def times(self, count: int) -> "Load":
+        return Load(*(count * each for each in self))
 
     def of_multiply(self, depth: int, columns: int, itemsize: int, result_size: int) -> GroupedMark:
         traffic = depth * (self.rows + self.groups * columns) * itemsize + self.rows * columns * result_size
@@ -37,9 +45,9 @@ class Load(NamedTuple):
         traffic = self.rows * (depth + columns) * itemsize + result_bytes
         return self._mark(_ROWS_IN_A_STEP, depth * columns, itemsize, traffic)
 
-    def _mark(self, edge: int, entries: int, itemsize: int, traffic: int) -> GroupedMark:
-        computed = self.rows + self.groups * edge - edge // 2
-        return GroupedMark(2 * self.rows * entries, 2 * computed * entries, 8 * itemsize, traffic)
+    def _mark(self, edge: int, entries: int, itemsize: int, traffic: float) -> GroupedMark:
+        computed = self.rows + self.extra_tiles * edge
+        return GroupedMark(round(2 * self.rows * entries), round(2 * computed * entries), 8 * itemsize, round(traffic))
 
 
 @dataclass(frozen=True)
@@ -102,15 +110,18 @@ def _result_types(first: Any, *_: Any, shape: tuple[int, ...], dtype: Any, **__:
 def _compute(*arrays: jax.Array, how: Products, dtype: Any, contracted: int, on_kernels: bool) -> list[jax.Array]:
     """With `contracted` 0 it is the outer product."""
     terms = list(zip(*(arrays[i::3] for i in range(3)), strict=True))
+    x, weights, bounds = terms[0]
     if on_kernels:
         from te_cgemm._src.grouped import kernels  # Pallas is slow to import.
 
         with jax.enable_x64(False):
-            return [kernels.multiply(*terms[0], contracted, dtype) if contracted else kernels.outer(terms, dtype)]
+            return [
+                kernels.multiply(x, weights, bounds, contracted, dtype) if contracted else kernels.outer(terms, dtype)
+            ]
     if not contracted:
         return [loop.outer(terms, dtype, how.precision)]
-    x, weights = (each.astype(jnp.bfloat16) if each.dtype.itemsize == 1 else each for each in arrays[:2])
-    return [loop.multiply(x, weights, arrays[2], contracted, dtype, how.precision)]
+    x, weights = (each.astype(jnp.bfloat16) if each.dtype.itemsize == 1 else each for each in (x, weights))
+    return [loop.multiply(x, weights, bounds, contracted, dtype, how.precision)]
 
 
 def _lower(context: Any, *arrays: Any, how: Products, shape: Any, **parameters: Any) -> Any:

@@ -52,13 +52,13 @@ def _quantized(quantizer: Any, rows: jax.Array, bounds: jax.Array) -> Operand:
 
 def _forward(how: Grouped, x: jax.Array, weights: jax.Array, bias: Any, bounds: jax.Array) -> tuple[jax.Array, Any]:
     operands = _quantized(how.quantizers.x, x, bounds), of_weights(how.quantizers.kernel, weights)
-    y = how.products.multiply(*operands, bounds, how.contracted, how.dtype, Load(len(x), len(weights)))
+    y = how.products.multiply(*operands, bounds, how.contracted, how.dtype, Load.even(len(x), len(weights)))
     return with_bias(y, bias, bounds), (x, operands[1], bias, bounds)
 
 
 def _backward(how: Grouped, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
     x, weights, bias, bounds = saved
-    dy, load = cotangent.astype(x.dtype), Load(len(x), len(weights.values))
+    dy, load = cotangent.astype(x.dtype), Load.even(len(x), len(weights.values))
     rows = _quantized(how.quantizers.dgrad, dy, bounds)
     dx = how.products.multiply(rows, weights, bounds, 3 - how.contracted, x.dtype, load)
     left, right = (x, dy) if how.contracted == 1 else (dy, x)

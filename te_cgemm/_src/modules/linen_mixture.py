@@ -70,7 +70,7 @@ class MoEBlock(Layer):
         return apply_mixture(self, self._declare(parameters.of_mixture(self, inputs.shape[-1]), self.dtype), inputs)
 
 
-def apply_mixture(layer: MoEBlock, params: Mapping[str, jax.Array], x: jax.Array) -> Results:
+def apply_mixture(layer: MoEBlock, params: Mapping[str, Any], x: jax.Array) -> Results:
     recipe = as_recipe(layer.quantization_recipe) if layer.quantization_recipe else current_recipe()
     quantizers = make_set(recipe, lambda name, initial: initial)
     options = {name: getattr(layer, name) for name in (moe.__kwdefaults__ or {}) if hasattr(layer, name)}

@@ -17,8 +17,8 @@ from te_cgemm._src.selection.cost import seconds_of
 from te_cgemm._src.selection.known import hardware_of, kind_of
 from te_cgemm._src.selection.picks import Choice, everywhere
 
-_LEAST_GAIN = 1.03  # Less than this is within the model's error.
-_SMALL_KERNELS = 30  # Those that work out one piece's indices, in both passes.
+_LEAST_GAIN = 1.01  # Less than this is within the model's error.
+_SMALL_KERNELS = 8  # Those that a piece adds for its indices and weights, in both passes.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,11 @@ class Exchange:
 
     def pieces(self, name: str, hardware: Hardware | None) -> int:
         allowed = backends.named(name).exchange_pieces if self.plan.group.size > 1 else (1,)
-        return min(allowed, key=lambda count: _seconds(self, hardware, count) if hardware else 0)
+        if hardware is None:
+            return allowed[0]
+        return min(
+            allowed, key=lambda count: _seconds(self, hardware, count) * (1 if count == allowed[0] else _LEAST_GAIN)
+        )
 
 
 def choose(plan: ExpertPlan, in_fp8: bool) -> tuple[str, int]:
@@ -79,8 +83,7 @@ def _seconds(exchange: Exchange, hardware: Hardware, pieces: int) -> float:
         return load.of_multiply(depth, columns, narrow, size).work
 
     def weights_grad(depth: int, columns: int) -> Work:
-        whole = load._replace(rows=load.rows * pieces, groups=load.groups * pieces)
-        return whole.of_outer(depth, columns, size, plan.local_experts * depth * columns * size).work
+        return load.times(pieces).of_outer(depth, columns, size, plan.local_experts * depth * columns * size).work
 
     def moving(kernels: Sequence[Work], itemsize: int) -> list[Step]:
         return [Step(kernels, rows * hidden * itemsize * (peers - 1) // peers, in_pairs=True)]

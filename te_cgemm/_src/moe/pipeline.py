@@ -28,12 +28,15 @@ from te_cgemm._src.grouped.rule import bias_gradient, with_bias
 from te_cgemm._src.linear.activation import Activation
 from te_cgemm._src.moe.queues import Window
 
+Work = Callable[[int, jax.Array], Any]  # From a piece's number and its rows.
+
 
 class Kept(NamedTuple):
     """What the backward pass needs of a piece, in grouped order."""
 
     x: jax.Array
     hidden: jax.Array  # Before the activation.
+    weight: jax.Array
 
 
 class Gradients(NamedTuple):
@@ -60,35 +63,33 @@ class Pipeline:
     windows: Sequence[Window]
 
     def up(self) -> list[Kept]:
-        def work(i: int, x: jax.Array) -> Kept:
+        def work(i: int, x: jax.Array) -> tuple[jax.Array, jax.Array]:
             hidden = self._multiply(i, self.x._replace(values=x), self.wi, 1)
-            return Kept(x, with_bias(hidden, self.bias, self.windows[i].bounds))
+            return x, with_bias(hidden, self.bias, self.windows[i].bounds)
 
-        return self._arriving(self.x.values, work)
+        # Only the backward pass reads the weights at the experts, but here the link is idle.
+        weights = jnp.stack([_rows(self.visit_weights.ravel(), each.visit_of_slot) for each in self.windows], 1)
+        results, weights = self._arriving(self.x.values, work, weights)
+        return [Kept._make((*results[i], _rows(weights[:, i], w.slot_of_grouped))) for i, w in enumerate(self.windows)]
 
     def down(self, kept: list[Kept]) -> jax.Array:
         """The weighted sum of each token's results."""
 
         def work(i: int, hidden: jax.Array) -> jax.Array:
-            return self._multiply(i, of_rows(self.quantizers[1].x, self.activation(hidden)), self.wo, 1)
+            return self._multiply(i, of_rows(self.quantizers[1].x, self.activation.without_remat(hidden)), self.wo, 1)
 
-        return self._leaving([each.hidden for each in kept], work, self.visit_weights)[0]
+        return self._leaving(None, [each.hidden for each in kept], work, self.visit_weights, lambda inputs: None)[1]
 
     def gradients(self, kept: list[Kept], dy: Operand) -> Gradients:
         """dy travels unweighted, so the gradient of a visit's weight needs none of the forward results."""
         windows, wide = self.windows, self.visit_weights.dtype
-        weights = self._exchanged([_rows(self.visit_weights.ravel(), each.visit_of_slot) for each in windows])
 
-        def through_down(i: int, rows: jax.Array) -> tuple[Any, ...]:
+        def through_down(i: int, rows: jax.Array) -> tuple[jax.Array, ...]:
             d_active = self._multiply(i, dy._replace(values=rows), self.wo, 2).astype(wide)
-            weight = _rows(weights[i], windows[i].slot_of_grouped)[:, None]
             active, pull_back = jax.vjp(self.activation.without_remat, kept[i].hidden.astype(wide))
+            weight = kept[i].weight[:, None]
             d_hidden, weighted = (each.astype(self.dtype) for each in (*pull_back(weight * d_active), weight * active))
             return rows, weighted, d_hidden, _rows((active * d_active).sum(1), windows[i].grouped_of_slot)
-
-        dys, weighted, d_hidden, d_weights = zip(*self._arriving(dy.values, through_down), strict=True)
-        d_wo = self._outer(map(Operand, weighted), (dy._replace(values=each) for each in dys))
-        d_weights, d_wo, d_hidden = self._fence((self._exchanged(d_weights), d_wo, d_hidden))
 
         def through_up(i: int, d_hidden: jax.Array) -> jax.Array:
             return self._multiply(i, of_rows(self.quantizers[0].dgrad, d_hidden), self.wi, 2)
@@ -96,19 +97,23 @@ class Pipeline:
         def up_gradient(d_hidden: Sequence[jax.Array]) -> jax.Array:
             return self._outer((self.x._replace(values=each.x) for each in kept), map(Operand, d_hidden))
 
-        dx, d_wi = self._leaving(list(d_hidden), through_up, jnp.ones_like(self.visit_weights), up_gradient)
-        of_visits = [
-            jnp.where(w.holds_visit, _rows(d, w.slot_of_visit), 0) for w, d in zip(windows, d_weights, strict=True)
-        ]
+        dys, weighted, d_hidden, d_slots = zip(*self._arriving(dy.values, through_down, None)[0], strict=True)
+        d_wo = self._outer(map(Operand, weighted), (dy._replace(values=each) for each in dys))
+        d_wo, d_hidden = self._fence((d_wo, d_hidden))
+        ones = jnp.ones_like(self.visit_weights)
+        back, dx, d_wi = self._leaving(jnp.stack(d_slots, 1), d_hidden, through_up, ones, up_gradient)
+        d_weights = [jnp.where(w.holds_visit, _rows(back[:, i], w.slot_of_visit), 0) for i, w in enumerate(windows)]
         biases = [bias_gradient(d, w.bounds) for w, d in zip(windows, d_hidden, strict=True) if self.bias is not None]
-        return Gradients(dx, _sum(of_visits), d_wi, d_wo, _sum(biases) if biases else None)
+        return Gradients(dx, _sum(d_weights), d_wi, d_wo, _sum(biases) if biases else None)
 
-    def _arriving(self, tokens: jax.Array, work: Callable[[int, jax.Array], Any]) -> list[Any]:
-        """`work` on each piece of `tokens`, once it is at its experts."""
+    def _arriving(self, tokens: jax.Array, work: Work, trailing: jax.Array | None) -> tuple[list[Any], Any]:
+        """`work` on each piece of `tokens` once it is at its experts, and `trailing`, which follows the last piece."""
         windows, per_token = self.windows, self.visit_weights.shape[1]
 
-        def packed(i: int) -> Any:
-            return _rows(tokens, windows[i].visit_of_slot // per_token) if i < len(windows) else None
+        def packed(i: int) -> jax.Array | None:
+            if i < len(windows):
+                return _rows(tokens, windows[i].visit_of_slot // per_token)
+            return trailing if i == len(windows) else None
 
         first, tokens = self._fence((packed(0), tokens))
         arrived, waiting, tokens = self._fence((self._sent(first), packed(1), tokens))
@@ -117,49 +122,37 @@ class Pipeline:
             result = work(i, _rows(arrived, window.slot_of_grouped))
             result, arrived, waiting, tokens = self._fence((result, self._sent(waiting), packed(i + 2), tokens))
             results.append(result)
-        return results
+        return results, arrived
 
     def _leaving(
-        self, inputs: list[jax.Array], work: Any, weights: jax.Array, last: Callable[[Any], Any] = lambda inputs: None
-    ) -> tuple[jax.Array, Any]:
-        """Each token's weighted sum of what `work` makes of the pieces, and `last(inputs)`."""
-        waiting, returned = None, []
+        self, leading: Any, inputs: Sequence[jax.Array], work: Work, weights: jax.Array, last: Callable[[Any], Any]
+    ) -> tuple[Any, jax.Array, Any]:
+        """`leading` once it is back, each token's weighted sum of the pieces' `work`, and `last(inputs)`."""
+        waiting, returned = leading, []
         for i, window in enumerate(self.windows):
             result = _rows(work(i, inputs[i]), window.grouped_of_slot)
             waiting, back, inputs = self._fence((result, self._sent(waiting), inputs))
-            returned += [back] * bool(i)
+            returned.append(back)
 
         def collected(window: Window, slots: jax.Array) -> jax.Array:
-            return _sum(
-                [
-                    jnp.where(
-                        window.holds_visit[:, j, None],
-                        weights[:, j, None] * _rows(slots, window.slot_of_visit[:, j]),
-                        0,
-                    )
-                    for j in range(weights.shape[1])
-                ]
-            )
+            visits = zip(window.holds_visit.T, weights.T, window.slot_of_visit.T, strict=True)
+            return _sum([jnp.where(held[:, None], w[:, None] * _rows(slots, slot), 0) for held, w, slot in visits])
 
-        earlier = [_sum(list(map(collected, self.windows, returned)))] if returned else []
+        earlier = [_sum(list(map(collected, self.windows, returned[1:])))] if returned[1:] else []
         back, earlier, beside = self._fence((self._sent(waiting), earlier, last(inputs)))
-        return _sum([*earlier, collected(self.windows[-1], back)]), beside
+        return returned[0], _sum([*earlier, collected(self.windows[-1], back)]), beside
 
     def _multiply(self, i: int, rows: Operand, weights: Operand, contracted: int) -> jax.Array:
         return self.products.multiply(rows, weights, self.windows[i].bounds, contracted, self.dtype, self.load)
 
     def _outer(self, lefts: Any, rights: Any) -> jax.Array:
         terms = list(zip(lefts, rights, (each.bounds for each in self.windows), strict=True))
-        return self.products.outer(terms, self.dtype, Load(*(len(terms) * each for each in self.load)))
+        return self.products.outer(terms, self.dtype, self.load.times(len(terms)))
 
     def _sent(self, slots: jax.Array | None) -> Any:
         if slots is None or slots.dtype.itemsize > 1:
             return slots if slots is None else self.links.exchange(slots)
         return self.links.exchange(slots.view(jnp.uint8)).view(slots.dtype)  # XLA would widen FP8 for the link.
-
-    def _exchanged(self, numbers: Sequence[jax.Array]) -> list[jax.Array]:
-        """One for each slot of each piece, in a single transfer."""
-        return list(self.links.exchange(jnp.stack(numbers, 1)).T)
 
     def _fence(self, values: Any) -> Any:
         return jax.lax.optimization_barrier(values) if len(self.windows) > 1 else values

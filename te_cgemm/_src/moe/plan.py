@@ -71,10 +71,13 @@ class ExpertPlan(TokenPlan):
         # A round needs no more memory than the pieces, and a slight overflow costs little.
         return Buffers(pieces, rows, self._in_whole_tiles(min(max(left / _MOST_ROUNDS, usual / 4), usual, left)))
 
-    def _in_whole_tiles(self, rows: float) -> int:
+    def row_unit(self, rows: float) -> int:
+        """With a multiple of it from each peer a buffer is whole tiles. Small buffers would grow too much by that."""
         unit = _WHOLE_TILES // math.gcd(_WHOLE_TILES, self.group.size)
-        unit = unit if rows >= 4 * unit else 1
-        return math.ceil(rows / unit) * unit
+        return unit if rows >= 4 * unit else 1
+
+    def _in_whole_tiles(self, rows: float) -> int:
+        return math.ceil(rows / self.row_unit(rows)) * self.row_unit(rows)
 
 
 def make_plan(

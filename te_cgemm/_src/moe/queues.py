@@ -65,17 +65,23 @@ class Queues(NamedTuple):
         """[sender, receiver]."""
         return self.kept.sum(2, dtype=jnp.int32)
 
-    def window(self, first: jax.Array, length: jax.Array, rows: int) -> Window:
-        """`length` visits of each queue from its place `first` on. Both are [sender, receiver], and at most `rows`."""
-        peers, slots = len(self.kept), jnp.arange(len(self.kept) * rows, dtype=jnp.int32)
-        sent_from = _starts(self.lengths[self.rank]) + first[self.rank]
-        row = self.place - first[self.rank][self.receiver]
-        holds_visit = (row >= 0) & (row < length[self.rank][self.receiver])
+    def in_pieces(self, pieces: int, rows: int, unit: int) -> list[Window]:
+        """The pieces are about equal, so that each transfer has a GEMM to hide behind. A receiver gets the same
+        multiple of `unit` from all peers, so that a full piece is whole tiles."""
+        step = jnp.minimum(-(-self.lengths.max(0) // (pieces * unit)) * unit, rows)
+        stacked = jax.vmap(lambda i: self.window(i * step, step, rows))(jnp.arange(pieces, dtype=jnp.int32))
+        return [Window._make(each[i] for each in stacked) for i in range(pieces)]
 
-        arriving, skipped = self.kept[:, self.rank], first[:, self.rank, None]
+    def window(self, first: jax.Array, length: jax.Array, rows: int) -> Window:
+        """`length` visits of each queue from its place `first` on. Both are by receiver, and `length <= rows`."""
+        peers, slots = len(self.kept), jnp.arange(len(self.kept) * rows, dtype=jnp.int32)
+        sent_from = _starts(self.lengths[self.rank]) + first
+        row = self.place - first[self.receiver]
+        holds_visit = (row >= 0) & (row < length[self.receiver])
+
+        arriving, skipped = self.kept[:, self.rank], first[self.rank]
         starts, ends = (
-            jnp.clip(edge - skipped, 0, length[:, self.rank, None])
-            for edge in (_starts(arriving), _starts(arriving) + arriving)
+            jnp.clip(edge - skipped, 0, length[self.rank]) for edge in (_starts(arriving), _starts(arriving) + arriving)
         )
         sizes = ends - starts  # [sender, expert], like the two arrays of starts below.
         in_slots = starts + rows * jnp.arange(peers, dtype=jnp.int32)[:, None]

@@ -4,7 +4,6 @@ The pieces have room for routing that is nearly even. What is left of any queue 
 which keep nothing for the backward pass. So no token is dropped, and memory does not depend on the routing.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -39,7 +38,7 @@ class Names(NamedTuple):
 
 
 class Operands(NamedTuple):
-    x: jax.Array
+    x: Any  # The backward pass has it as an `Operand`.
     visit_weights: jax.Array
     wi: jax.Array
     wo: jax.Array
@@ -69,8 +68,9 @@ class Experts:
 
 
 def load_of(plan: ExpertPlan, pieces: int) -> Load:
-    """Queues are sorted by expert, so a piece has its share of the experts, and one more where it cuts one in two."""
-    return Load(math.ceil(plan.visits / pieces), min(plan.local_experts, math.ceil(plan.local_experts / pieces) + 1))
+    """A cut between pieces goes through about two experts of the sorted queues. Only the last piece ends in a tile."""
+    groups = min(plan.local_experts, (plan.local_experts + 2 * (pieces - 1)) / pieces)
+    return Load(plan.visits / pieces, groups, groups - 1 + 0.5 / pieces)
 
 
 def named(value: Any, names: tuple[str, ...]) -> Any:
@@ -86,8 +86,7 @@ def _pipeline(experts: Experts, queues: Queues, operands: Operands, x: Operand) 
             weights = jax.lax.all_gather(weights, axes, axis=dim, tiled=True)
         matrices.append(of_weights(experts.quantizers[which].kernel, weights))
     pieces, rows, _ = experts.buffers
-    step = jnp.minimum(-(-queues.lengths // pieces), rows)  # Equal pieces give each transfer a GEMM to hide behind.
-    windows = [queues.window(i * step, step, rows) for i in range(pieces)]
+    windows = queues.in_pieces(pieces, rows, experts.plan.row_unit(rows))
     settings = experts.links, experts.products, experts.activation, experts.quantizers, experts.plan.dtype
     load, (wi, wo) = load_of(experts.plan, pieces), matrices
     return Pipeline(*settings, load, x, operands.visit_weights, wi, wo, operands.bias, windows)
@@ -104,7 +103,7 @@ def _with_rounds(experts: Experts, queues: Queues, main: Pipeline, total: Any, w
 
     def one_round(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
         first, total = state
-        window = queues.window(jnp.full_like(queues.lengths, first), jnp.full_like(queues.lengths, rows), rows)
+        window = queues.window(jnp.full(len(queues.kept), first), jnp.full(len(queues.kept), rows), rows)
         return first + rows, jax.tree.map(jnp.add, total, work(replace(main, windows=[window])))
 
     with jax.named_scope(OVERFLOW):
@@ -117,7 +116,8 @@ def _forward(experts: Experts, queues: Queues, operands: Operands) -> tuple[jax.
     with experts.scope("forward"):
         x = of_rows(experts.quantizers[0].x, operands.x, travels=True)
         main = _pipeline(experts, queues, operands, x)
-        kept = [Kept(named(each.x, experts.names.x), named(each.hidden, experts.names.hidden)) for each in main.up()]
+        names = experts.names.x, experts.names.hidden, experts.names.x
+        kept = [Kept._make(map(named, each, names)) for each in main.up()]
         y = _with_rounds(experts, queues, main, main.down(kept), lambda each: each.down(each.up()))
         return y.astype(operands.x.dtype), (queues, operands._replace(x=x), kept)
 

@@ -80,8 +80,8 @@ def grouped_dense(
         return as_dot_result(on_device(*operands))
     if shared := [axis for axis in mesh.axis_names if axis in unmapped and mesh.shape[axis] > 1]:
         warnings.warn(
-            f"grouped_dense repeats all its work on each device of the axes {tuple(shared)}. Call it inside a shard_map "
-            "over them, or use te_cgemm.moe.",
+            f"grouped_dense repeats all its work on each device of the axes {tuple(shared)}. Call it inside a "
+            "shard_map over them, or use te_cgemm.moe.",
             stacklevel=2,
         )
     whole = jax.tree.map(lambda each: retype(each, ((),) * each.ndim, mesh), operands)

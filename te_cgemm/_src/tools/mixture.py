@@ -51,7 +51,7 @@ class MixtureLayer(Layer):
         with collectives_off(True):
             return self.block(o)[0]
 
-    def block(self, operands: Arrays, **options: Any) -> Any:
+    def block(self, operands: Any, **options: Any) -> Any:
         fp8 = make_set(current_recipe(), lambda name, initial: initial)
         return moe(**operands, **self.shapes.router._asdict(), quantizer_sets=(fp8, fp8), **options)
 

@@ -183,7 +183,7 @@ class SpeedRequest(Request):
         if self.preset and (self.model or self.layer) and self._preset_has_experts != (self.layer == MOE):
             fitting = (name for name, each in PRESETS.items() if bool(each.router.num_experts) == (self.layer == MOE))
             raise UsageError(
-                f"--preset {self.preset} does not fit {self.model or self.layer}. Give one of {', '.join(fitting)}."
+                f"--preset {self.preset} does not fit {self.model or self.layer}. Give {' or '.join(fitting)}."
             )
         for name in ("layer", "collective_type", "quantize_recipe") if self.model else ("fsdp_size", "layers"):
             if getattr(self, name) is not None:
