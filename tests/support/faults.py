@@ -9,6 +9,9 @@ import pytest
 from te_cgemm._src.backends.links import Links
 from te_cgemm._src.backends.ring.backend import Ring
 from te_cgemm._src.linear import collective, rule
+from te_cgemm._src.moe import rule as moe_rule
+from te_cgemm._src.moe.queues import Queues
+from te_cgemm._src.moe.routing import Router
 from te_cgemm._src.ops import layernorm_mlp
 
 DP, TP = "data", "tensor_sequence"
@@ -71,6 +74,37 @@ def one_rank_wrong(patch):
 
 def one_nan(patch):
     _wrap(patch, Ring, "gemm_scatter", lambda y, *_: y.at[0, 3, 5].multiply(jnp.where(_on_device(1, 1), jnp.nan, 1)))
+
+
+def one_token_at_the_wrong_expert(patch):
+    """The first two rows that device 0 sends to different devices change places."""
+
+    def swap(window, queues, first, length, rows):
+        slots = window.visit_of_slot
+        swapped = slots.at[jnp.array([0, rows])].set(slots[jnp.array([rows, 0])])
+        return window._replace(visit_of_slot=jnp.where(_on_device(0, 0) & (queues.rank == 0), swapped, slots))
+
+    _wrap(patch, Queues, "window", swap)
+
+
+def one_token_dropped(patch):
+    def drop(window, queues, *_):
+        is_spared = ~_on_device(1, 0) | (queues.rank == 0)
+        return window._replace(holds_visit=window.holds_visit.at[5, 0].set(window.holds_visit[5, 0] & is_spared))
+
+    _wrap(patch, Queues, "window", drop)
+
+
+def weight_applied_twice(patch):
+    _wrap(patch, Router, "weigh", lambda weights, *_: weights * weights)
+
+
+def overflow_dropped(patch):
+    patch.setattr(moe_rule, "_with_rounds", lambda experts, queues, main, total, work: total)
+
+
+def aux_loss_without_gradient(patch):
+    _wrap(patch, Router, "shares", lambda shares, *_: jax.lax.stop_gradient(shares))
 
 
 if __name__ == "__main__":

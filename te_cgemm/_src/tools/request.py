@@ -181,10 +181,10 @@ class SpeedRequest(Request):
             raise UsageError(f"--preset is {self.preset!r}: give one of {', '.join(PRESETS)}.")
         super().__post_init__()
         if self.preset and (self.model or self.layer) and self._preset_has_experts != (self.layer == MOE):
-            fitting = (name for name, each in PRESETS.items() if bool(each.router.num_experts) == (self.layer == MOE))
-            raise UsageError(
-                f"--preset {self.preset} does not fit {self.model or self.layer}. Give {' or '.join(fitting)}."
+            fitting = " or ".join(
+                name for name, each in PRESETS.items() if bool(each.router.num_experts) == (self.layer == MOE)
             )
+            raise UsageError(f"--preset {self.preset} does not fit {self.model or self.layer}. Give {fitting}.")
         for name in ("layer", "collective_type", "quantize_recipe") if self.model else ("fsdp_size", "layers"):
             if getattr(self, name) is not None:
                 only = "without" if self.model else "with"
@@ -271,8 +271,8 @@ def _within_the_oracles_reach(s: Shapes) -> Shapes:
     flops = 18 * s.batch * s.sequence * s.router.num_experts_per_tok * s.hidden * s.ffn
     if entries > 1 << 28 or flops > 4e12:
         raise UsageError(
-            f"The oracle of --layer {MOE} takes up to 268 million numbers and 4 TFLOP, and this has {entries / 1e6:,.0f} "
-            f"million and {flops / 1e12:,.1f}. Lower the flags under Sizes."
+            f"The oracle of --layer {MOE} takes up to 268 million numbers and 4 TFLOP, and this has "
+            f"{entries / 1e6:,.0f} million and {flops / 1e12:,.1f}. Lower the flags under Sizes."
         )
     return s
 

@@ -12,7 +12,7 @@ import transformer_engine.jax as theirs
 from layers import AG, DP, RS, TP, assert_close, mesh_of, normal
 from models import step_of
 from transformer_engine.common import recipe as their_recipes
-from transformer_engine.jax import cpp_extensions, dense, layernorm_dense, layernorm_mlp, sharding
+from transformer_engine.jax import cpp_extensions, dense, layernorm_dense, layernorm_mlp, moe, sharding
 
 import te_cgemm as te
 import te_cgemm.jax
@@ -21,6 +21,7 @@ pytestmark = pytest.mark.te
 
 FUNCTIONS = [
     dense.dense,
+    moe.moe,
     cpp_extensions.gemm,
     layernorm_dense.layernorm_dense,
     layernorm_mlp.layernorm_mlp,
@@ -64,6 +65,33 @@ def leading_arguments(function, count=None):
 def test_arguments_have_the_same_order_and_defaults(ours, original):
     expected = leading_arguments(original)
     assert leading_arguments(ours, len(expected)) == expected
+
+
+def test_a_mixtures_options_have_the_same_defaults_and_its_block_the_same_order():
+    ours, original = (inspect.signature(each).parameters for each in (te.moe, moe.moe))
+    assert {n: comparable(ours[n].default) for n in original} == {
+        n: comparable(each.default) for n, each in original.items()
+    }
+    expected = leading_arguments(theirs.flax._MoEBlock)
+    assert leading_arguments(te.flax.MoEBlock, len(expected)) == expected
+    assert [name for name, _ in leading_arguments(te.grouped_dense)] == list(
+        inspect.signature(dense.grouped_dense).parameters
+    )
+
+
+def test_a_mixtures_parameters_are_tes_to_the_bit(monkeypatch):
+    """TE's own block declares them. What it would then compute needs its CUDA kernels."""
+    monkeypatch.setattr(importlib.import_module("transformer_engine.jax.flax.moe"), "moe", lambda *_, **__: None)
+    options = {"intermediate_size": 24, "use_ffn_bias": True, "use_expert_routing_bias": True, "dtype": jnp.bfloat16}
+    options |= {"score_function": moe.ScoreFunction.SIGMOID, "bias_init": nn.initializers.normal()}
+    options |= {"mesh_resource": theirs.MeshResource(dp_resource=DP, ep_resource="expert")}
+    with jax.set_mesh(te.make_mesh(2, ep=4)):
+        ours, original = (
+            jax.jit(block(**options).init)(jax.random.key(0), normal(0, (8, 4, 16)))
+            for block in (te.flax.MoEBlock, theirs.flax._MoEBlock)
+        )
+    assert nn.get_partition_spec(ours) == nn.get_partition_spec(original)
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), ours, original)
 
 
 def test_every_name_under_our_copies_of_tes_paths_is_one_of_tes():

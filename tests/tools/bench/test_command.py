@@ -72,3 +72,24 @@ def test_a_winner_in_fp8_is_followed_only_with_its_recipe(jobs):
     for recipe, followed in (("DelayedScaling", True), ("Float8CurrentScaling", False)):
         job = jobs.run(*CLI, "explain", *layer, fp8, recipe, "--json", TE_CGEMM_WINNERS="winners.json")
         assert ("saved benchmark" in json.loads(job.stdout)["layers"][0]["reason"]) == followed
+
+
+def test_a_mixtures_winner_is_saved_and_followed(jobs):
+    layer = ["--layer", "moe", "-n", 2]
+    report = json.loads(jobs.run(*CLI, "bench", *layer, "--backend", "ring", *QUICK, "--save", "winners.json").stdout)
+    plain, ring = report["cases"][1]["candidates"]
+    assert (report["mesh"]["expert"], ring["speedup"]) == (2, plain["seconds"] / ring["seconds"])
+    explained = jobs.run(
+        *CLI, "explain", *layer, "--forward-only", "--json", TE_CGEMM_WINNERS=str(jobs.folder / "winners.json")
+    )
+    (decision,) = json.loads(explained.stdout)["layers"]
+    assert (decision["forward"], "saved benchmark" in decision["reason"]) == (
+        "ring" if ring["speedup"] > 1 else "xla",
+        True,
+    )
+
+
+def test_the_single_gpu_mode_compares_grouped_gemms_with_whole_ones(jobs):
+    report = json.loads(jobs.run(*CLI, "bench", "--single-gpu", "--layer", "moe", "--experts", 32, *QUICK).stdout)
+    whole, grouped = report["cases"][1]["candidates"]
+    assert (grouped["name"], grouped["cost"]) == ("grouped", grouped["seconds"] / whole["seconds"])

@@ -1,0 +1,80 @@
+"""The targets, modelled from programs that are compiled for eight H100s."""
+
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import te_cgemm as te
+from te_cgemm._src.moe import choice, rule
+from te_cgemm._src.moe.queues import Queues
+from te_cgemm._src.tools.built_in import explain_request
+from te_cgemm._src.tools.explain.target import compiling_for
+from te_cgemm._src.tools.layers import arrange
+from te_cgemm._src.tools.mixture import MixtureLayer
+from te_cgemm._src.tools.request import SpeedRequest
+
+pytestmark = pytest.mark.h100
+PRESETS = ["mixtral-8x7b", "deepseek-v3"]
+
+
+def explained(preset, count=8, **flags):
+    request = SpeedRequest(preset=preset, **flags)
+    return explain_request(request, te.h100_devices(count), True, None, tune_plain=False)
+
+
+def exposed(report):
+    return sum(each["exposed_seconds"] for each in report["collectives"] if each["kind"] == "all-to-all")
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_auto_hides_seven_tenths_of_what_plain_all_to_alls_expose_in_no_more_memory(preset):
+    ours = explained(preset)
+    plain = ours["plain"]
+    hidden, limit = 1 - exposed(ours) / exposed(plain), plain["seconds"] / (plain["seconds"] - exposed(plain))
+    print(f"{preset}: {hidden:.0%} hidden, {ours['speedup']:.3f} of at most {limit:.3f}")
+    assert exposed(plain) < plain["gemm_seconds"]  # So all of it could be hidden.
+    assert hidden >= 0.7
+    assert ours["speedup"] > 1
+    assert ours["memory"]["peak_bytes"] <= plain["memory"]["peak_bytes"]
+    assert (ours["repeats_work"], list(ours["unpriced"])) == (False, ["sort"])
+    assert any("Routing is even" in each for each in ours["assumptions"])
+
+
+@pytest.mark.parametrize(
+    ("preset", "count", "flags"),
+    [("mixtral-8x7b", 8, {"seq_len": 256}), ("deepseek-v3", 16, {"seq_len": 1024})],
+    ids=["few_tokens", "across_hosts"],
+)
+def test_auto_is_never_slower(preset, count, flags):
+    assert explained(preset, count, **flags)["speedup"] >= 1
+
+
+def test_in_fp8_tokens_and_their_gradients_go_out_in_half_the_bytes():
+    sent = [
+        each["bytes"] for each in explained(PRESETS[0], quantize_recipe="Float8CurrentScaling")["plain"]["collectives"]
+    ]
+    assert sorted(sent)[-4:] == [7 * 1280 * 4096 * size for size in (1, 1, 2, 2)]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_tiles_that_the_model_counts_are_those_of_random_routing(preset, monkeypatch):
+    plans, choose = [], choice.Exchange.__init__
+    monkeypatch.setattr(
+        choice.Exchange, "__init__", lambda self, *given: plans.append(given[0]) or choose(self, *given)
+    )
+    mesh, shapes, _ = arrange(SpeedRequest(preset=preset), te.h100_devices(8))
+    with compiling_for(mesh):
+        layer = MixtureLayer("moe", shapes, "bfloat16", mesh, backward=False)
+        jax.eval_shape(layer.block, layer.operand_types)
+    plan, random = plans[0], np.random.default_rng(0)
+    kept = random.multinomial(plan.visits, [1 / plan.experts] * plan.experts, 8).reshape(8, 8, -1).astype(np.int32)
+    rows, one = plan.buffers(4).piece_rows, jnp.zeros((1, 1), jnp.int32)
+    in_pieces = jax.jit(
+        lambda rank: Queues(jnp.asarray(kept), rank, one, one, one[0]).in_pieces(4, rows, plan.row_unit(rows))
+    )
+    edges = [np.asarray(window.bounds) for rank in range(8) for window in in_pieces(rank)]
+    tiles = np.mean([((-(-each[1:] // 128) - each[:-1] // 128) * (np.diff(each) > 0)).sum() for each in edges])
+    load = rule.load_of(plan, 4)
+    assert tiles == pytest.approx(load.rows / 128 + load.extra_tiles, rel=0.01)

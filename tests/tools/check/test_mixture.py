@@ -1,0 +1,95 @@
+"""`check --layer moe` passes when the library is right, and fails on each fault that is planted in it."""
+
+import json
+
+import faults
+import jax
+import pytest
+from jobs import CLI
+from mixtures import mesh_with
+
+from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.tools.check import mixture, mixture_oracle
+from te_cgemm._src.tools.check.compare import LIMITS
+from te_cgemm._src.tools.mixture import MixtureLayer
+from te_cgemm._src.tools.request import CheckRequest, SpeedRequest
+
+MOE = {"layer": ["moe"]}
+
+
+def case(lopsided=False, dtype="bfloat16", **sizes):
+    shapes = CheckRequest(**MOE, **sizes).shapes(4, "cpu")
+    return mixture.Case(MixtureLayer("moe", shapes, dtype, mesh_with(dp=2, ep=2), True, True), lopsided)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("fault", "lopsided", "tensors"),
+    [
+        (faults.one_token_at_the_wrong_expert, False, {"output", "d_x", "d_wi", "d_wo"}),
+        (faults.one_token_dropped, False, {"output", "d_x"}),
+        (faults.weight_applied_twice, False, {"output", "d_x", "d_gate_kernel", "d_wi", "d_wo"}),
+        (faults.overflow_dropped, True, {"output", "d_x", "d_gate_kernel", "d_wi", "d_wo"}),
+        (faults.aux_loss_without_gradient, False, {"d_gate_kernel"}),
+    ],
+    ids=lambda each: getattr(each, "__name__", ""),
+)
+def test_a_planted_fault_is_caught(fault, lopsided, tensors, monkeypatch):
+    jax.clear_caches()
+    fault(monkeypatch)
+    checked = case(lopsided)
+    with jax.set_mesh(checked.layer.mesh):
+        comparisons = checked.compare(checked.compiled("xla"), "xla", LIMITS["bfloat16"])
+    jax.clear_caches()
+    assert {each.tensor for each in comparisons if not each.ok} >= tensors
+
+
+def test_no_token_is_near_a_tie_and_lopsided_routing_starves_an_expert():
+    for lopsided in (False, True):
+        checked = case(lopsided, seq_len=4096)
+        given = checked._operands
+        routed = mixture_oracle.route(
+            given["x"].reshape(-1, 48), given["gate_kernel"], None, checked.layer.shapes.router
+        )
+        shares = routed.is_chosen.mean(0)
+        assert routed.margins.min() >= 1e-4
+        assert (shares[0] > 0.9 and shares[-1] == 0) if lopsided else shares.min() > 0.25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--expert-parallel-size", 4],
+        ["--tensor-parallel-size", 2, "--backend", "xla", "--quantize-recipe", "Float8CurrentScaling"],
+    ],
+    ids=["ep_4", "fp8_with_tp"],
+)
+def test_the_command_passes_on_four_processes(jobs, options):
+    job = jobs.start(*CLI, "check", "--layer", "moe", *options, "--json").wait(400)
+    assert job.status == 0, job.text
+    cases = json.loads(job.stdout)["cases"]
+    assert {each["name"] for each in cases} == {
+        f"moe-{score}-{routing}-bfloat16" for score in ("softmax", "sigmoid") for routing in ("even", "lopsided")
+    }
+    assert {"output", "aux_loss", "total_recv_tokens", "d_x", "d_gate_kernel", "d_wi", "d_wo"} < set(cases[0]["errors"])
+
+
+@pytest.mark.parametrize(
+    ("request_type", "flags", "text"),
+    [
+        (CheckRequest, {"experts": 8}, "only with --layer moe"),
+        (CheckRequest, {"layer": ["moe", "dense"]}, "mesh of its own"),
+        (CheckRequest, MOE | {"experts": 7}, "multiple of the EP size, 2"),
+        (CheckRequest, MOE | {"experts": 2, "experts_per_token": 3}, "cannot visit 3 of 2"),
+        (CheckRequest, MOE | {"expert_parallel_size": 3}, "--expert-parallel-size 3 does not divide"),
+        (CheckRequest, MOE | {"hidden_in": 7168, "hidden_out": 2048}, "The oracle"),
+        (CheckRequest, MOE | {"quantize_recipe": "DelayedScaling"}, "Float8CurrentScaling"),
+        (SpeedRequest, {"layer": "moe", "preset": "gpt2"}, "mixtral-8x7b or deepseek-v3"),
+        (SpeedRequest, {"model": "gpt", "preset": "mixtral-8x7b"}, "does not fit gpt"),
+        (SpeedRequest, {"preset": "deepseek-v3", "experts": 12}, "of 8 group"),
+    ],
+)
+def test_flags_that_do_not_fit_are_refused(request_type, flags, text):
+    with pytest.raises(UsageError, match=text):
+        request_type(**flags).shapes(4, "cpu")
