@@ -20,7 +20,11 @@ def pytest_configure():
         jax.config.update("jax_num_cpu_devices", 8)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if "jobs" in item.fixturenames:
+            item.add_marker(pytest.mark.processes)
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if needing and not (gpus.visible_gpus() and gpus.jax_has_cuda()):
         for item in needing:

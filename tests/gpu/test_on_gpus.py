@@ -69,6 +69,21 @@ def test_the_fused_kernels_keep_up_with_cublas_on_a_loopback_link(jobs, hopper):
         assert 0.9 < case["candidates"][1]["over_limit"] <= 1.10
 
 
+def test_the_grouped_kernels_on_random_groups(jobs, hopper):
+    job = jobs.start(sys.executable, SUPPORT / "grouped.py", JAX_PLATFORMS=None).wait(900)
+    assert job.status == 0, job.text
+
+
+@pytest.mark.parametrize(
+    "options",
+    [[], ["--dtype", "float32"], ["--quantize-recipe", "Float8CurrentScaling"]],
+    ids=["bfloat16", "float32", "fp8"],
+)
+def test_check_passes_on_a_mixture_of_experts(jobs, options):
+    report = report_of(jobs, "check", "--layer", "moe", "--share-gpus", "--expert-parallel-size", 4, *options)
+    assert {case["backend"] for case in report["cases"]} == {"ring", "xla"}
+
+
 def test_bench_checks_and_times_every_candidate(jobs):
     report = report_of(jobs, "bench", "--share-gpus", "-n", 2, "--layer", "layernorm_mlp", "--rounds", 2, *SIZES)
     untimed = {row["name"] for row in report["cases"][1]["candidates"] if "seconds" not in row}

@@ -57,7 +57,8 @@ def explained(groups, dtype=jnp.bfloat16, **options):
 @pytest.mark.parametrize("recipe", [None, te.recipe.Float8CurrentScaling()], ids=["bfloat16", "fp8"])
 def test_all_three_products_compile_to_kernels_that_spill_and_serialize_nothing(monkeypatch, capfd, recipe):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    found = explained(32, quantizer_set=te.QuantizerFactory.create_set(fp8_recipe=recipe))
+    # Kernels that are alike are compiled only once in a process.
+    found = explained(24 if recipe else 32, quantizer_set=te.QuantizerFactory.create_set(fp8_recipe=recipe))
     notes = "".join(capfd.readouterr())
     assert re.findall(r"(\d+) bytes spill stores", notes) == ["0"] * 3, notes
     assert not re.search(r"\(C\d+\)", notes), notes

@@ -1,6 +1,5 @@
 """The targets, modelled from programs that are compiled for eight H100s."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 def bounds_of(sizes: jax.Array, rows: int) -> jax.Array:
     """They never fall, and never pass `rows`, whatever the sizes are."""
     sizes = jnp.clip(sizes.astype(jnp.promote_types(sizes.dtype, jnp.int32)), 0, rows).astype(jnp.int32)
-    return jnp.pad(jax.lax.cummax(jnp.minimum(jnp.cumsum(sizes, dtype=jnp.int32), rows)), (1, 0))
+    return jnp.pad(jax.lax.associative_scan(lambda a, b: a + jnp.minimum(b, rows - a), sizes), (1, 0))
 
 
 def segment_of(starts: jax.Array, places: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ from mixtures import mesh_with
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.tools.check import mixture, mixture_oracle
 from te_cgemm._src.tools.check.compare import LIMITS
+from te_cgemm._src.tools.check.run import run_check
 from te_cgemm._src.tools.mixture import MixtureLayer
 from te_cgemm._src.tools.request import CheckRequest, SpeedRequest
 
@@ -56,17 +57,19 @@ def test_no_token_is_near_a_tie_and_lopsided_routing_starves_an_expert():
         assert (shares[0] > 0.9 and shares[-1] == 0) if lopsided else shares.min() > 0.25
 
 
+@pytest.mark.sweep
+def test_it_passes_in_fp8_with_tp():
+    recipe = {"quantize_recipe": "Float8CurrentScaling"}
+    report = run_check(CheckRequest(**MOE, **recipe, backend=["xla"], tensor_parallel_size=2))
+    assert (report["ok"], list(report["mesh"].values())) == (True, [2, 2, 2])
+    assert min(each["errors"]["d_wi"] for each in report["cases"]) > LIMITS["bfloat16"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "options",
-    [
-        ["--expert-parallel-size", 4],
-        ["--tensor-parallel-size", 2, "--backend", "xla", "--quantize-recipe", "Float8CurrentScaling"],
-    ],
-    ids=["ep_4", "fp8_with_tp"],
-)
-def test_the_command_passes_on_four_processes(jobs, options):
-    job = jobs.start(*CLI, "check", "--layer", "moe", *options, "--json").wait(400)
+def test_the_command_passes_on_four_processes(jobs):
+    job = jobs.start(*CLI, "check", "--layer", "moe", "--expert-parallel-size", 4, "--backend", "ring", "--json").wait(
+        400
+    )
     assert job.status == 0, job.text
     cases = json.loads(job.stdout)["cases"]
     assert {each["name"] for each in cases} == {

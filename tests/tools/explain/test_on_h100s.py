@@ -71,7 +71,7 @@ def test_the_command_writes_its_files_and_applies_its_gate(jobs):
 def test_a_profile_changes_both_schedules_and_a_second_host_gets_a_lane(jobs):
     command = [*CLI, "explain", "--target", "h100", "--model", "gpt", "-n", 16, "--tensor-parallel-size", 4]
     command += ["--layers", 1, "--no-tune-plain", "--network-gbps", 20, "--json"]
-    usual, guided = (json.loads(jobs.run(*command, *more).stdout) for more in ([], ["--profile-guided"]))
+    usual, guided = (json.loads(jobs.start(*command, *more).wait(600).stdout) for more in ([], ["--profile-guided"]))
     assert guided["plain"]["seconds"] < usual["plain"]["seconds"]
     assert guided["seconds"] < usual["seconds"]
     assert {span["lane"] for span in usual["spans"]} == {"compute", "link", "network"}

@@ -74,6 +74,10 @@ def test_fsdp_is_mostly_hidden_at_a_short_sequence_with_two_layers_gathered_at_m
         gathers = [each for each in in_loops(ours, "fsdp") if (each["kind"], each["phase"]) == ("all-gather", phase)]
         assert max(each["bytes"] for each in gathers) <= layer_bytes
         assert 76 <= sum(each["bytes"] * each["repeats"] for each in gathers) / layer_bytes <= 80
+        assert all(each["exposed_seconds"] < 0.1 * each["seconds"] for each in gathers)
+    scatters = [each for each in in_loops(ours, "fsdp") if each["kind"] == "reduce-scatter"]
+    if max(each["exposed_seconds"] / each["seconds"] for each in scatters) >= 0.1:
+        pytest.xfail("XLA hides the weights' gather in a backward trip, and not the gradients' reduce-scatter")
 
 
 @pytest.mark.skipif(IS_OLD, reason="the fused kernels need JAX 0.11.2")

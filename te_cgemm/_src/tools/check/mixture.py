@@ -81,18 +81,19 @@ class Case:
     @cached_property
     def _operands(self) -> dict[str, np.ndarray]:
         """A token whose routing is a near-tie is drawn again, so that rounding cannot change any choice."""
-        fields, s = dict(self.layer.fields), self.layer.shapes
-        fields["x"] = replace(fields["x"], mean=0.5 * self.lopsided)
+        fields, s = self.layer.fields, self.layer.shapes
         o = {name: field.take() for name, field in fields.items()}
         favour = np.zeros(s.router.num_experts, np.float32)
         if self.lopsided:
             favour[-1], favour[: s.router.num_experts_per_tok] = -3, 1
         if s.router.score_function == "softmax":
-            o["gate_kernel"] = (o["gate_kernel"] + favour * _FAVOUR / (0.5 * s.hidden)).astype(o["x"].dtype)
+            o["gate_kernel"][0] += (favour * _FAVOUR).astype(o["x"].dtype)
         else:
             o["expert_bias"] = favour + np.random.default_rng(self.layer.seed).normal(0, 0.02, len(favour)).astype("f4")
         tokens = o["x"].reshape(-1, s.hidden)
         for attempt in itertools.count():
+            if self.lopsided:
+                tokens[:, 0] = 1
             is_close = mixture_oracle.route(tokens, o["gate_kernel"], o.get("expert_bias"), s.router).margins < _MARGIN
             if not is_close.any():
                 break
