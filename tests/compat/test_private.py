@@ -17,6 +17,7 @@ real = private.pkgutil.resolve_name
 private.pkgutil = type("", (), {"resolve_name": lambda name: real(name + "_gone" * name.endswith(sys.argv[1]))})
 layer = dense_layer(AG, dtype="bfloat16")
 layer.verify(te.make_mesh(), "auto")
+te.flax.MoEBlock
 for name in ("te", "fused"):
     try:
         layer.verify(te.make_mesh(), name)

@@ -98,9 +98,9 @@ def test_the_block_follows_autocast_and_its_own_recipe():
         {"ep_resource": ("b", "a"), "dp_resource": "c"},
         {"ep_resource": ("a", "c"), "tpsp_resource": "c", "fsdp_resource": "b"},
         {"ep_resource": "b", "fsdp_resource": ("a", "b"), "tp_resource": "c"},
-        {"ep_resource": "c", "cp_resource": "a"},
+        {"ep_resource": "c", "cp_resource": "a", "pp_resource": "b"},
     ],
-    ids=["against_the_meshs_order", "tp_folded_into_ep", "ep_inside_fsdp", "an_idle_axis"],
+    ids=["against_the_meshs_order", "tp_folded_into_ep", "ep_inside_fsdp", "with_cp_and_pp"],
 )
 def test_a_mesh_resource_names_the_axes(resource):
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2, 2)), ("a", "b", "c"))
@@ -133,6 +133,7 @@ def test_inside_a_shard_map(axes, checked):
 
 
 @sweep
+@pytest.mark.filterwarnings("ignore:moe repeats all its work")
 @pytest.mark.parametrize("axis", [None, "stage"])
 def test_under_a_vmap_whose_members_need_different_numbers_of_rounds(axis):
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 4)), ("stage", "expert"))
@@ -162,6 +163,34 @@ def test_remat_saves_the_named_pieces_with_their_routing_and_then_sends_no_token
             compiled = step_of(block).lower(given).compile()
         counts.append(collectives_in(compiled, lambda name: "rematted" in name and "forward" in name)["all-to-all"])
     assert counts[0] > counts[1] == 0
+
+
+def test_a_forgotten_mesh_or_role_is_never_passed_over_in_silence():
+    block, x = te.flax.MoEBlock(**BLOCK, mesh_resource=te.MeshResource(ep_resource="a")), operands()["x"]
+    variables = jax.eval_shape(block.init, jax.random.key(0), x)
+    with pytest.raises(ValueError, match="needs a mesh"):
+        jax.eval_shape(block.apply, variables, x)
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (4, 2)), ("a", "b"))
+    with (
+        jax.set_mesh(mesh),
+        pytest.warns(UserWarning, match=r"repeats all its work on each device of the axes \('b',\)"),
+    ):
+        jax.eval_shape(block.apply, variables, x)
+
+
+@sweep
+def test_in_float64_with_no_implicit_broadcast():
+    given = operands(biases=True, dtype="float64")
+    with (
+        jax.enable_x64(),
+        jax.numpy_rank_promotion("raise"),
+        jax.set_mesh(mesh_with(dp=2, ep=4)),
+        te.use_backend("xla"),
+    ):
+        found, _ = step_of(partial(te.moe, **SMALL, aux_loss_coeff=9.0, recv_capacity_per_rank=999))(given)
+    with jax.enable_x64():
+        assert found["wi"].dtype == "float64"
+        assert_same(found, step_of(partial(plain, **SMALL, aux_loss_coeff=9.0))(given)[0])
 
 
 def test_the_batchs_logical_axis_includes_ep_but_a_rule_without_it_still_holds():

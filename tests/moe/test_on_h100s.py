@@ -1,5 +1,7 @@
 """The targets, modelled from programs that are compiled for eight H100s."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +10,11 @@ import pytest
 import te_cgemm as te
 from te_cgemm._src.moe import choice, rule
 from te_cgemm._src.moe.queues import Queues
+from te_cgemm._src.tools import hlo
 from te_cgemm._src.tools.built_in import explain_request
+from te_cgemm._src.tools.explain import target
 from te_cgemm._src.tools.explain.target import compiling_for
+from te_cgemm._src.tools.explain.timeline import simulate
 from te_cgemm._src.tools.layers import arrange
 from te_cgemm._src.tools.mixture import MixtureLayer
 from te_cgemm._src.tools.request import SpeedRequest
@@ -48,6 +53,30 @@ def test_auto_hides_seven_tenths_of_what_plain_all_to_alls_expose_in_no_more_mem
 )
 def test_auto_is_never_slower(preset, count, flags):
     assert explained(preset, count, **flags)["speedup"] >= 1
+
+
+def test_under_scan_and_remat_with_a_process_for_each_gpu_every_gemm_is_a_kernel_that_copies_nothing():
+    from jax.experimental import topologies
+
+    def step(x, layers):
+        def layer(x, own):
+            return te.moe(x, **own, num_experts=16, num_experts_per_tok=2)[0], None
+
+        return jax.grad(lambda layers: jnp.sin(jax.lax.scan(jax.checkpoint(layer), x, layers)[0]).sum())(layers)
+
+    def typed(spec, *shape):
+        return jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+
+    devices = topologies.get_topology_desc(platform="cuda", topology="1x8x1", target_config=target._H100).devices
+    mesh, experts = te.make_mesh(fsdp=2, ep=4, devices=list(devices)), (None, "expert")
+    layers = {"gate_kernel": typed((), 3, 1024, 16), "wi": typed((*experts, "fsdp"), 3, 16, 1024, 4096)}
+    layers |= {"wo": typed((*experts, None, "fsdp"), 3, 16, 2048, 1024)}
+    with compiling_for(mesh), te.use_backend("xla"):
+        text = jax.jit(step).lower(typed([("fsdp", "expert")], 8, 2048, 1024), layers).compile().as_text()
+    timeline = simulate(hlo.parse(text.splitlines()), te.Hardware(), dict(mesh.shape))
+    assert (list(timeline.unpriced), re.findall(r":S\(\d\)", text)) == (["sort"], [])
+    # Both GEMMs forward and twice backward, and the first again for remat.
+    assert timeline.flops.total() == pytest.approx(3 * 2 * 4096 * 1024 * 2048 * (3 * 3 + 2), rel=0.01)
 
 
 def test_in_fp8_tokens_and_their_gradients_go_out_in_half_the_bytes():

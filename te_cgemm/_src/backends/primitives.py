@@ -9,8 +9,6 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from te_cgemm._src.compat.compiling import lower_again_for_other_devices
-
 
 def own_primitive(name: str, result_types: Callable[..., list[Any]], lower: Callable[..., Any]) -> Primitive:
     """For a kernel that is traced only when it is lowered, and that `vmap` runs on one member of a batch at a time."""
@@ -27,7 +25,6 @@ def own_primitive(name: str, result_types: Callable[..., list[Any]], lower: Call
     primitive.def_impl(lambda *arrays, **parameters: jax.jit(partial(primitive.bind, **parameters))(*arrays))
     batching.primitive_batchers[primitive] = one_at_a_time
     mlir.register_lowering(primitive, lower)
-    lower_again_for_other_devices(primitive)
     return primitive
 
 

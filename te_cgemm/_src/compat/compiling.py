@@ -15,6 +15,11 @@ def lower_again_for_other_devices(primitive: Any) -> None:
     private(LOWERED_FOR_DEVICES).add(primitive)
 
 
+def multiplies_mixed_fp8() -> bool:
+    """Whether a Pallas kernel can multiply E5M2 by E4M3."""
+    return jax.__version_info__ >= (0, 11, 2)
+
+
 def lowering_target(context: Any) -> tuple[Any, bool]:
     """The mesh that a rule inside `shard_map` is lowered for, and whether its devices are real and not stand-ins."""
     module = context.module_context

@@ -12,7 +12,7 @@ def bounds_of(sizes: jax.Array, rows: int) -> jax.Array:
 
 def segment_of(starts: jax.Array, places: jax.Array) -> jax.Array:
     """The last of the rising `starts` that each place has reached."""
-    return (starts <= places[:, None]).sum(1, dtype=jnp.int32) - 1
+    return (starts[None] <= places[:, None]).sum(1, dtype=jnp.int32) - 1
 
 
 def for_each_row(values: jax.Array, bounds: jax.Array, rows: int, padding: float = 0) -> jax.Array:

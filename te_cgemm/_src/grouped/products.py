@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from te_cgemm._src.backends.marks import GroupedMark
 from te_cgemm._src.backends.primitives import lower_untyped, own_primitive
+from te_cgemm._src.compat.compiling import multiplies_mixed_fp8
 from te_cgemm._src.compat.meshes import ambient_mesh, compute_capability
 from te_cgemm._src.compat.variance import vary_over, varying_axes
 from te_cgemm._src.config.environment import Variable
@@ -111,6 +112,8 @@ def _compute(*arrays: jax.Array, how: Products, dtype: Any, contracted: int, on_
     """With `contracted` 0 it is the outer product."""
     terms = list(zip(*(arrays[i::3] for i in range(3)), strict=True))
     x, weights, bounds = terms[0]
+    if x.dtype.itemsize == 1 and not (on_kernels and (x.dtype == weights.dtype or multiplies_mixed_fp8())):
+        x, weights = x.astype(jnp.bfloat16), weights.astype(jnp.bfloat16)  # That changes no value.
     if on_kernels:
         from te_cgemm._src.grouped import kernels  # Pallas is slow to import.
 
@@ -120,7 +123,6 @@ def _compute(*arrays: jax.Array, how: Products, dtype: Any, contracted: int, on_
             ]
     if not contracted:
         return [loop.outer(terms, dtype, how.precision)]
-    x, weights = (each.astype(jnp.bfloat16) if each.dtype.itemsize == 1 else each for each in (x, weights))
     return [loop.multiply(x, weights, bounds, contracted, dtype, how.precision)]
 
 

@@ -37,7 +37,7 @@ def with_bias(y: jax.Array, bias: jax.Array | None, bounds: jax.Array) -> jax.Ar
 
 def bias_gradient(dy: jax.Array, bounds: jax.Array) -> jax.Array:
     """As a product with each group's row of ones, because a scatter would add in an order that changes."""
-    places, wide = jnp.arange(len(dy)), jnp.promote_types(dy.dtype, jnp.float32)
+    places, wide = jnp.arange(len(dy))[None], jnp.promote_types(dy.dtype, jnp.float32)
     is_own = ((bounds[:-1, None] <= places) & (places < bounds[1:, None])).astype(dy.dtype)
     return jnp.dot(is_own, _without_padding(dy, bounds), precision="highest", preferred_element_type=wide)
 

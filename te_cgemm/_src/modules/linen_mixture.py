@@ -67,12 +67,14 @@ class MoEBlock(Layer):
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> Results:
-        return apply_mixture(self, self._declare(parameters.of_mixture(self, inputs.shape[-1]), self.dtype), inputs)
+        params = self._declare(parameters.of_mixture(self, inputs.shape[-1]), self.dtype)
+        alone = {"mesh_resource": MeshResource()} if self._only_needs_shapes() else {}
+        return apply_mixture(self, params, inputs, **alone)
 
 
-def apply_mixture(layer: MoEBlock, params: Mapping[str, Any], x: jax.Array) -> Results:
+def apply_mixture(layer: MoEBlock, params: Mapping[str, Any], x: jax.Array, **changes: Any) -> Results:
     recipe = as_recipe(layer.quantization_recipe) if layer.quantization_recipe else current_recipe()
     quantizers = make_set(recipe, lambda name, initial: initial)
     options = {name: getattr(layer, name) for name in (moe.__kwdefaults__ or {}) if hasattr(layer, name)}
     options |= {"num_experts": layer.num_experts, "num_experts_per_tok": layer.num_experts_per_tok}
-    return moe(x, **params, **options, quantizer_sets=(quantizers, quantizers))
+    return moe(x, **params, **options | changes, quantizer_sets=(quantizers, quantizers))

@@ -1,6 +1,7 @@
 """A call of `moe`, validated once into frozen values: where its tokens and weights lie, and its buffers' sizes."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -97,6 +98,13 @@ def make_plan(
             f"{roles.ep}. Choose an EP size that divides it."
         )
     tokens = _plan_tokens(token_shape, hint, mesh, roles)
+    used = {*axes_in(tokens.layout), *applied_axes(mesh), *roles.pp}
+    if idle := tuple(axis for axis in mesh.axis_names if axis not in used and mesh.shape[axis] > 1):
+        warnings.warn(
+            f"moe repeats all its work on each device of the axes {idle}, which have no role. Give them one with a "
+            "MeshResource, such as ep_resource.",
+            stacklevel=3,
+        )
     wi, wo = (_plan_weights(each, tokens, mesh, roles) for each in weights)
     outer = (
         axis for axis in mesh.manual_axes if axis in (*roles.split_batch, *roles.cp, *roles.tpsp, *roles.tp, *roles.ep)

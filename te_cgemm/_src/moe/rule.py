@@ -99,7 +99,7 @@ def _with_rounds(experts: Experts, queues: Queues, main: Pipeline, total: Any, w
         return total
     # Also between EP groups, because all devices of a program must make the same collectives.
     others = tuple(axis for axis in experts.plan.summed_axes if axis not in experts.plan.group.axes)
-    longest = jax.lax.pmax(queues.lengths.max(), others)
+    longest = jax.lax.pmax(queues.lengths.max(), others) if others else queues.lengths.max()
 
     def one_round(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
         first, total = state

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from te_cgemm._src.compat.meshes import ambient_mesh
+from te_cgemm._src.config import contexts
 from te_cgemm._src.config.contexts import MeshResource, global_shard_guard
 from te_cgemm._src.fp8.sets import QuantizerSet, noop_quantizer_set
 from te_cgemm._src.grouped.products import Products
@@ -124,7 +125,7 @@ def moe(
     activation = Activation.parse("activation_type", (activation_type, "linear"), None)
     names = (dispatch_checkpoint_name,), (wi_0_checkpoint_name, wi_1_checkpoint_name), (wo_checkpoint_name,)
 
-    with global_shard_guard(mesh_resource):
+    with global_shard_guard(mesh_resource), global_shard_guard(_resource_without_a_mesh()):
         x, mesh = arguments.floating("x", x), ambient_mesh() or AbstractMesh((), ())
         if x.ndim < 2 or not x.size:
             raise ValueError(f"x has shape {x.shape}: pass [batch, sequence, hidden], with at least one token.")
@@ -163,6 +164,16 @@ def moe(
         )
         y, aux_loss, received = block.run(router, experts, x, found)
         return retype(y, typed_layout(x), mesh), None if aux_loss is None else aux_loss.astype(dtype), received
+
+
+def _resource_without_a_mesh() -> MeshResource | None:
+    if ambient_mesh() is not None:
+        return None
+    if (named := contexts.mesh_resource.value) and named.ep_resource:
+        raise ValueError(
+            f"ep_resource={named.ep_resource!r} needs a mesh, and none is set. Call moe under jax.set_mesh."
+        )
+    return MeshResource()
 
 
 def _count(argument: str, value: Any) -> int:

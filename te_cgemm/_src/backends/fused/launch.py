@@ -13,7 +13,7 @@ from te_cgemm._src.backends.fused.peers import Peers, Real
 from te_cgemm._src.backends.fused.product import Operands, Product
 from te_cgemm._src.backends.links import Links
 from te_cgemm._src.backends.primitives import lower_untyped, own_primitive
-from te_cgemm._src.compat.compiling import lowering_target
+from te_cgemm._src.compat.compiling import lower_again_for_other_devices, lowering_target
 from te_cgemm._src.compat.variance import vary_over, varying_axes
 
 
@@ -67,3 +67,4 @@ def _lower(context: Any, *arrays: Any, product: Product, peers: Peers, tree: Any
 
 # Pallas's own rule for vmap would let the members of a batch share their counters.
 _primitive = own_primitive("te_cgemm_fused", _result_types, _lower)
+lower_again_for_other_devices(_primitive)

@@ -17,6 +17,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from te_cgemm._src.backends.primitives import own_primitive
 from te_cgemm._src.backends.te import job, limits, machine, userbuffers
+from te_cgemm._src.compat.compiling import lower_again_for_other_devices
 from te_cgemm._src.compat.variance import reduce_scatter
 
 
@@ -107,3 +108,4 @@ def _global_type(shard: jax.Array, sharding: NamedSharding) -> jax.ShapeDtypeStr
 
 
 _primitive = own_primitive("te_collective_gemm", _result_types, _lower)
+lower_again_for_other_devices(_primitive)
