@@ -1,7 +1,7 @@
 """How many SMs' worth of a ring step's GEMM a transfer costs, which is the model's `link_sms`. It prints JSON.
 
 A kernel stands in for NCCL's. Its blocks take so much shared memory that no GEMM fits beside them, and they copy at the
-link's rate for as long as the GEMMs are timed. It needs one GPU and CuPy.
+link's rate for as long as the GEMMs are timed. It needs CuPy, and an A100 or a later data-centre GPU.
 """
 
 import json
@@ -13,7 +13,7 @@ import cupy
 # Rows, depth and columns of one step of a Llama-3-70B MLP at TP 8.
 GEMMS = {"up": (1024, 8192, 7168), "down": (1024, 3584, 8192)}
 HELD, BYTES_PER_NANOSECOND, STEPS = (8, 16, 32), 300, 50
-THREADS, SHARED_BYTES, WORDS = 1024, 90 << 10, 1 << 24
+THREADS, SHARED_BYTES, WORDS = 1024, 120 << 10, 1 << 24
 SOURCE = r"""
 extern "C" __global__ void __launch_bounds__(1024)
 occupy(const uint4* __restrict__ source, uint4* __restrict__ target, long long words, long long rate, long long lasts) {
@@ -40,7 +40,8 @@ for_gemms, for_transfer = (cupy.cuda.Stream(non_blocking=True) for _ in range(2)
 def milliseconds(a: cupy.ndarray, b: cupy.ndarray, held: int, lasts_ms: float) -> float:
     if held:
         numbers = map(cupy.int64, (WORDS, BYTES_PER_NANOSECOND, round(lasts_ms * 1e6)))
-        occupy((held,), (THREADS,), (source, target, *numbers), shared_mem=SHARED_BYTES, stream=for_transfer)
+        with for_transfer:
+            occupy((held,), (THREADS,), (source, target, *numbers), shared_mem=SHARED_BYTES)
     time.sleep(0.001)  # By then its blocks have their SMs.
     with for_gemms:
         began = for_gemms.record()

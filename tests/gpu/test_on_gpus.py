@@ -87,7 +87,10 @@ def test_check_passes_on_a_mixture_of_experts(jobs, options):
 def test_bench_checks_and_times_every_candidate(jobs):
     report = report_of(jobs, "bench", "--share-gpus", "-n", 2, "--layer", "layernorm_mlp", "--rounds", 2, *SIZES)
     untimed = {row["name"] for row in report["cases"][1]["candidates"] if "seconds" not in row}
-    assert untimed <= {"windowed einsum"} | ({"fused"} if gpus.compute_capabilities() != {9.0} else set())
+    # The last two cannot run on ranks that share a GPU.
+    assert untimed <= {"windowed einsum", "ring on copy engines", "te"} | (
+        {"fused"} if gpus.compute_capabilities() != {9.0} else set()
+    )
 
 
 def test_the_gpus_own_schedule_hides_half_of_every_ring_transfer(jobs):

@@ -36,19 +36,14 @@ def run(router: Router, experts: Experts, x: jax.Array, parameters: Parameters) 
     tokens, by_expert, spec = plan.tokens.layout, plan.group.axes, partial(spec_within, plan)
     layouts = Parameters(((), ()), *plan.weights, (by_expert, (), ()), (by_expert, ()), ((),))
     in_specs = spec((*tokens, ()), x), spec(tokens), Parameters._make(map(spec, layouts, parameters))
-    mapped = map_remaining_axes(
-        plan, on_device, in_specs, (spec((*tokens, ())), jax.P(), spec((_in_mesh_order(experts), ())))
-    )
+    by_device = tuple(axis for axis in plan.mesh.axis_names if axis in axes_in(tokens))
+    mapped = map_remaining_axes(plan, on_device, in_specs, (spec((*tokens, ())), jax.P(), spec((by_device, ()))))
     typed = [
         each if each is None else retype(each, layout, plan.mesh)
         for each, layout in zip(parameters, layouts, strict=True)
     ]
     y, *rest = mapped(pad_sequence(plan, x, (*tokens, ())), pad_sequence(plan, is_real, tokens), Parameters(*typed))
     return unpad_sequence(plan, y, (*tokens, ())), *rest
-
-
-def _in_mesh_order(experts: Experts) -> tuple[str, ...]:
-    return tuple(axis for axis in experts.plan.mesh.axis_names if axis in axes_in(experts.plan.tokens.layout))
 
 
 def _on_device(router: Router, experts: Experts, x: jax.Array, is_real: jax.Array, given: Parameters) -> Any:
@@ -74,9 +69,8 @@ def _on_device(router: Router, experts: Experts, x: jax.Array, is_real: jax.Arra
     with experts.scope("routing"):
         if given.wo_bias is not None:
             of_experts = jnp.where(one_hot(chosen, router.experts), weights[..., None], 0).sum(1)
-            y = (y + jnp.dot(of_experts, links.gather(own(given.wo_bias, wide), 0), precision="highest")).astype(
-                y.dtype
-            )
+            biases = links.gather(own(given.wo_bias, wide), 0)
+            y = (y + jnp.dot(of_experts, biases, precision="highest")).astype(y.dtype)
         aux_loss = None
         if router.aux_loss_coeff:
             sums = jnp.where(is_real[:, None], router.shares(logits), 0).sum(0), asked[links.rank()].astype(wide)

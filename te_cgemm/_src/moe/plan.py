@@ -106,11 +106,14 @@ def make_plan(
             stacklevel=3,
         )
     wi, wo = (_plan_weights(each, tokens, mesh, roles) for each in weights)
-    outer = (
-        axis for axis in mesh.manual_axes if axis in (*roles.split_batch, *roles.cp, *roles.tpsp, *roles.tp, *roles.ep)
-    )
-    summed = (*outer, *axes_in(tokens.layout))
+    for_tokens = {*roles.split_batch, *_for_sequence(roles)}
+    summed = (*(axis for axis in mesh.manual_axes if axis in for_tokens), *axes_in(tokens.layout))
     return ExpertPlan(mesh, group, tokens, (wi, wo), summed, **sizes)
+
+
+def _for_sequence(roles: Roles) -> Axes:
+    """Each splits the sequence unless it splits the batch."""
+    return roles.cp + roles.tpsp + roles.tp + roles.ep
 
 
 def _plan_tokens(shape: tuple[int, ...], hint: Layout | None, mesh: AnyMesh, roles: Roles) -> Tokens:
@@ -120,7 +123,7 @@ def _plan_tokens(shape: tuple[int, ...], hint: Layout | None, mesh: AnyMesh, rol
     layout[0] += tuple(axis for axis in roles.split_batch if axis not in (*taken, *axes_in(tuple(layout))))
     fitted = list(dividing(tuple(layout), shape, mesh))
     fitted[sequence_dim] = layout[sequence_dim]
-    rest = dict.fromkeys((*axes_in(tuple(layout)), *roles.cp, *roles.tpsp, *roles.tp, *roles.ep))
+    rest = dict.fromkeys((*axes_in(tuple(layout)), *_for_sequence(roles)))
     fitted[sequence_dim] += tuple(axis for axis in rest if axis not in (*taken, *axes_in(tuple(fitted))))
     return Tokens(shape, sequence_dim, tuple(fitted))
 

@@ -106,10 +106,9 @@ def _with_rounds(experts: Experts, queues: Queues, main: Pipeline, total: Any, w
         window = queues.window(jnp.full(len(queues.kept), first), jnp.full(len(queues.kept), rows), rows)
         return first + rows, jax.tree.map(jnp.add, total, work(replace(main, windows=[window])))
 
+    start = jnp.int32(pieces * piece_rows), total
     with jax.named_scope(OVERFLOW):
-        return jax.lax.while_loop(lambda state: state[0] < longest, one_round, (jnp.int32(pieces * piece_rows), total))[
-            1
-        ]
+        return jax.lax.while_loop(lambda state: state[0] < longest, one_round, start)[1]
 
 
 def _forward(experts: Experts, queues: Queues, operands: Operands) -> tuple[jax.Array, Any]:
@@ -135,9 +134,8 @@ def _backward(experts: Experts, saved: Any, cotangent: jax.Array) -> tuple[None,
             for dim, axes in experts.stored_axes(which):
                 gradient = reduce_scatter(gradient, axes, dim)
             matrices.append(gradient)
-        return None, Operands(
-            found.x.astype(cotangent.dtype), found.visit_weights, matrices[0], matrices[1], found.bias
-        )
+        d_wi, d_wo = matrices
+        return None, Operands(found.x.astype(cotangent.dtype), found.visit_weights, d_wi, d_wo, found.bias)
 
 
 run_experts = jax.custom_vjp(lambda experts, queues, operands: _forward(experts, queues, operands)[0], (0,))

@@ -9,8 +9,9 @@ from typing import Annotated, Literal
 
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.tools.flags import Backend, CheckedLayer, Dtype, flag, size
+from te_cgemm._src.tools.models import mixtures
 from te_cgemm._src.tools.models.config import read_config
-from te_cgemm._src.tools.models.shapes import DEEP, PRESETS, Router, Shapes, require_multiples, suits_cudnn
+from te_cgemm._src.tools.models.shapes import DEEP, PRESETS, Shapes, require_multiples, suits_cudnn
 
 MLP, LOSS, MOE = "layernorm_mlp", "linear_cross_entropy", "moe"
 _FOR_MOE = ("expert_parallel_size", "experts", "experts_per_token")
@@ -75,19 +76,11 @@ class Request(abc.ABC):
     def _mixture(self, usual: Shapes, devices: int) -> Shapes:
         """`usual` has the batch of one device."""
         (dp, _, tpsp), ep = self.mesh(devices), self.ep(devices) or 1
-        experts = self.experts or usual.router.num_experts
-        per_token = self.experts_per_token or min(usual.router.num_experts_per_tok, experts)
+        router = mixtures.resized(usual.router, self.experts, self.experts_per_token)
         batch, sequence = self.batch_size or usual.batch * dp * ep, self.seq_len or _rounded_up(usual.sequence, tpsp)
-        require_multiples("EP", ep, experts=experts)
+        require_multiples("EP", ep, experts=router.num_experts)
         require_multiples("DP x EP", dp * ep, batch_size=batch)
         require_multiples("TP", tpsp, seq_len=sequence)
-        router = usual.router._replace(num_experts=experts, num_experts_per_tok=per_token)
-        groups, kept = router.num_groups or 1, router.group_topk or 1
-        if experts % groups or not kept <= per_token <= kept * experts // groups:
-            raise UsageError(
-                f"A token cannot visit {per_token} of {experts} experts, in {kept} of {groups} group(s). Change "
-                "--experts-per-token or --experts."
-            )
         return Shapes(self.hidden_in or usual.hidden, self.hidden_out or usual.ffn, batch, sequence, router=router)
 
     def bytes_per_device(self, devices: int, platform: str) -> int:
@@ -142,9 +135,8 @@ class CheckRequest(Request):
 
     def shapes(self, devices: int, platform: str) -> Shapes:
         if ep := self.ep(devices):
-            widths, tokens = ((512, 768), 4096) if platform == "gpu" else ((48, 80), 256)
-            usual = Shapes(*widths, 1, max(32, tokens // devices), router=Router(4 * max(2, ep), 3))
-            return _within_the_oracles_reach(self._mixture(usual, devices))
+            usual = mixtures.for_check(devices, ep, platform)
+            return mixtures.within_the_oracles_reach(self._mixture(usual, devices))
         dp, _, tpsp = self.mesh(devices)
         # On CPU no two sizes are equal, so that a transpose cannot hide. On GPU they are Transformer Engine's.
         unit = tpsp * (32 if self.quantize_recipe else 16)
@@ -213,15 +205,11 @@ class SpeedRequest(Request):
         return bool(self.preset and PRESETS[self.preset].router.num_experts)
 
     def _usual_ep(self, devices: int) -> int | None:
-        return (
-            None
-            if self.enable_data_parallel
-            else math.gcd(devices, self.experts or self._experts_preset("gpu").router[0])
-        )
+        experts = self.experts or self._experts_preset("gpu").router.num_experts
+        return None if self.enable_data_parallel else math.gcd(devices, experts)
 
     def _experts_preset(self, platform: str) -> Shapes:
-        tiny = Shapes(96, 192, 1, 48, router=Router(8, 2))
-        return tiny if platform == "cpu" and not self.preset else PRESETS[self.preset or "mixtral-8x7b"]
+        return mixtures.TINY if platform == "cpu" and not self.preset else PRESETS[self.preset or "mixtral-8x7b"]
 
     def mesh(self, devices: int) -> tuple[int, int | None, int]:
         """Layers take one TPSP group unless told otherwise, and models shard their parameters."""
@@ -263,18 +251,6 @@ class SpeedRequest(Request):
         widths = s.vocabulary + s.heads * s.sequence * (not is_fused)  # Of a token's logits, and one layer's scores.
         scores = 4 * s.batch // dp * s.sequence * widths * (self.model == "gpt")
         return (s.layers * (state + saved) + scores) // (fsdp * tpsp)
-
-
-def _within_the_oracles_reach(s: Shapes) -> Shapes:
-    """Every rank holds all of a mixture's weights and tokens in float64."""
-    entries = 3 * s.router.num_experts * s.hidden * s.ffn + s.batch * s.sequence * (s.hidden + s.ffn)
-    flops = 18 * s.batch * s.sequence * s.router.num_experts_per_tok * s.hidden * s.ffn
-    if entries > 1 << 28 or flops > 4e12:
-        raise UsageError(
-            f"The oracle of --layer {MOE} takes up to 268 million numbers and 4 TFLOP, and this has "
-            f"{entries / 1e6:,.0f} million and {flops / 1e12:,.1f}. Lower the flags under Sizes."
-        )
-    return s
 
 
 def _rounded_up(length: int, parts: int) -> int:

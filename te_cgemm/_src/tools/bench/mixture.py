@@ -10,8 +10,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from te_cgemm._src.backends import AUTO, PORTABLE
-from te_cgemm._src.fp8.recipes import current_recipe
-from te_cgemm._src.fp8.sets import make_set
 from te_cgemm._src.ops.grouped_dense import grouped_dense
 from te_cgemm._src.partition.mesh import EP_AXIS
 from te_cgemm._src.tools.bench.layers import Candidate, Row, compile_candidate, time_candidates, time_if_right
@@ -27,10 +25,9 @@ def bench_mixture(layer: Layer, asked: Sequence[str], rounds: int, on_round: Cal
 
 def bench_grouped_gemms(layer: Layer, rounds: int, on_round: Callable[[], None]) -> Row:
     """One device's two grouped GEMMs under random routing, against one library GEMM each of the same arithmetic."""
-    s, dtype, fp8 = layer.shapes, jnp.dtype(layer.dtype), make_set(current_recipe(), lambda name, initial: initial)
+    s, dtype = layer.shapes, jnp.dtype(layer.dtype)
     groups = s.router.num_experts // layer.mesh.shape[EP_AXIS]
     rows = s.batch * s.sequence * s.router.num_experts_per_tok // layer.mesh.size
-    sizes = np.random.default_rng(0).multinomial(rows, [1 / groups] * groups).astype(np.int32)
 
     def step(multiply: Any, operands: Any) -> Any:
         results = [(jax.vjp(multiply, x, weights), dy) for x, weights, dy in operands]
@@ -41,11 +38,10 @@ def bench_grouped_gemms(layer: Layer, rounds: int, on_round: Callable[[], None])
 
     with jax.set_mesh(Mesh(jax.local_devices()[:1], "one")):
         grouped = [random((rows, k), (groups, k, n), (rows, n)) for k, n in ((s.hidden, 2 * s.ffn), (s.ffn, s.hidden))]
+        sizes = jnp.asarray(np.random.default_rng(0).multinomial(rows, [1 / groups] * groups), jnp.int32)
         whole = [(x, weights[0], dy) for x, weights, dy in grouped]
         theirs = jax.jit(partial(step, jnp.dot)).lower(whole).compile({"xla_gpu_enable_triton_gemm": False})
-        ours = jax.jit(
-            lambda operands, sizes: step(partial(grouped_dense, group_sizes=sizes, quantizer_set=fp8), operands)
-        )
+        ours = jax.jit(lambda operands, sizes: step(partial(grouped_dense, group_sizes=sizes), operands))
         calls = {
             "gemm alone": partial(theirs, whole),
             "grouped": partial(ours.lower(grouped, sizes).compile(), grouped, sizes),

@@ -234,7 +234,7 @@ def _origin(op_name: str) -> tuple[str, str, str]:
     names = [name for name in dict.fromkeys(path.split("/")) if name and name not in _NOT_LAYERS]
     inferred = "backward" if "transpose(" in op_name else "forward"
     phase = scope.direction if scope and scope.direction in PASSES else inferred
-    if "rematted_computation" in op_name and not (scope and phase == "backward"):
+    if "rematted_computation" in op_name and not (scope and scope.direction == "backward"):
         phase = "recompute"
     layer = "several, merged by XLA" if _MERGED.search(op_name) else "/".join([*names, scope.op] if scope else names)
     return layer, phase, scope.backend if scope else ""
