@@ -62,17 +62,17 @@ def test_the_first_screen_has_the_verdict_and_a_row_for_each_layer_under_its_nam
 
 
 def test_repeated_work_stands_out_and_fails_the_assertion():
-    mesh = jax.make_mesh((4, 2), ("expert", TP), (jax.sharding.AxisType.Auto,) * 2)
-    arguments = Block().apply, Block().init(jax.random.key(0), X), mesh, "expert"
-    with te.use_backend("ring"), pytest.warns(UserWarning, match="'expert'"):
+    mesh = jax.make_mesh((4, 2), ("spare", TP), (jax.sharding.AxisType.Auto,) * 2)
+    arguments = Block().apply, Block().init(jax.random.key(0), X), mesh, "spare"
+    with te.use_backend("ring"), pytest.warns(UserWarning, match="'spare'"):
         wasteful = explained(*arguments)
     assert str(wasteful).startswith("REPEATED WORK: each device does 4.00 times")
     assert str(wasteful).count("4.0 TIMES THE FLOPS") == 2
     with pytest.raises(AssertionError, match="repeats work"):
         wasteful.assert_overlapped(max_exposed=1)
-    with pytest.warns(UserWarning, match="'expert'"):
+    with pytest.warns(UserWarning, match="'spare'"):
         left = explained(*arguments)
     assert str(left).startswith("NO GAIN")
-    assert "left to XLA, because its GEMMs would be repeated over the mesh axis 'expert'" in str(left)
+    assert "left to XLA, because its GEMMs would be repeated over the mesh axis 'spare'" in str(left)
     with pytest.raises(AssertionError, match="no ring"):
         left.assert_overlapped()
