@@ -29,6 +29,7 @@ class Hub:
         self.faults: list[Message] = []
         self.stacks: dict[int, str] = {}
         self.verdict: Message | None = None
+        self.is_over = False  # The ranks are released, and their watchdogs will hang up.
         self.loop = asyncio.get_running_loop()
 
     async def serve(self, listener: socket.socket) -> None:
@@ -114,7 +115,7 @@ class Hub:
                     self._fault(rank, "died", f"was stopped by a signal, and not continued in {_STOP_LIMIT_S:g} s.")
 
     def _fault(self, rank: int, kind: str, text: str, status: int = BROKEN) -> None:
-        if rank in self.departed:
+        if rank in self.departed or self.is_over:
             return
         self.faults.append({"rank": rank, "kind": kind, "text": text, "status": status})
         if kind == "timeout":
@@ -128,6 +129,7 @@ class Hub:
         if len(self.left) == self.size and self.faults:
             self._judge()
         if len(self.left) == (len(self.links) if self.verdict else self.size):
+            self.is_over = True
             self._broadcast("release", orderly=all(self.left.values()))
 
     def _judge(self) -> None:
