@@ -44,8 +44,8 @@ class Runner:
     def __init__(self, rehearses: bool, seconds: float) -> None:
         self.rehearses, self.seconds, self.runs = rehearses, seconds, list[Json]()
 
-    def python(self, *arguments: str, **env: str) -> str:
-        environment = os.environ | ({"JAX_PLATFORMS": "cpu"} if self.rehearses else {}) | env
+    def python(self, *arguments: str) -> str:
+        environment = os.environ | ({"JAX_PLATFORMS": "cpu"} if self.rehearses else {})
         with (
             tempfile.TemporaryFile("w+", errors="replace") as out,
             tempfile.TemporaryFile("w+", errors="replace") as err,

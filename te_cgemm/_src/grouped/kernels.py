@@ -17,7 +17,8 @@ from te_cgemm._src.backends.fused.chip import Ref
 from te_cgemm._src.backends.fused.tiling import LINE, split
 from te_cgemm._src.grouped.bounds import segment_of
 from te_cgemm._src.grouped.loop import Term
-from te_cgemm._src.grouped.stages import HEIGHT, MULTIPLIERS, TILE, Stages, is_between, launch, place_of, tile_width
+from te_cgemm._src.grouped.stages import Stages, is_between, launch, place_of, tile_width
+from te_cgemm._src.grouped.tiles import HEIGHT, MULTIPLIERS, TILE
 
 
 def multiply(x: Any, weights: Any, bounds: jax.Array, contracted: int, dtype: Any, interpret: bool = False) -> Any:

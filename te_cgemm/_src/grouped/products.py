@@ -19,9 +19,9 @@ from te_cgemm._src.fp8.quantizer import sums_dtype, unscaled
 from te_cgemm._src.grouped import loop
 from te_cgemm._src.grouped.bounds import for_each_row
 from te_cgemm._src.grouped.operands import Operand, widened
+from te_cgemm._src.grouped.tiles import HEIGHT, TILE
 
 _KERNEL, _LOOP = "kernel", "loop"
-_ROWS_IN_A_TILE, _ROWS_IN_A_STEP = 128, 64  # At each edge between groups, the kernels multiply that many twice.
 
 
 class Load(NamedTuple):
@@ -40,11 +40,11 @@ class Load(NamedTuple):
 
     def of_multiply(self, depth: int, columns: int, itemsize: int, result_size: int) -> GroupedMark:
         traffic = depth * (self.rows + self.groups * columns) * itemsize + self.rows * columns * result_size
-        return self._mark(_ROWS_IN_A_TILE, depth * columns, itemsize, traffic)
+        return self._mark(TILE, depth * columns, itemsize, traffic)
 
     def of_outer(self, depth: int, columns: int, itemsize: int, result_bytes: int) -> GroupedMark:
         traffic = self.rows * (depth + columns) * itemsize + result_bytes
-        return self._mark(_ROWS_IN_A_STEP, depth * columns, itemsize, traffic)
+        return self._mark(HEIGHT, depth * columns, itemsize, traffic)
 
     def _mark(self, edge: int, entries: int, itemsize: int, traffic: float) -> GroupedMark:
         computed = self.rows + self.extra_tiles * edge

@@ -16,9 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from te_cgemm._src.backends.fused.chip import Ref
 from te_cgemm._src.backends.fused.multiplier import fence_accumulator
 from te_cgemm._src.backends.fused.tiling import LINE, split
+from te_cgemm._src.grouped.tiles import HEIGHT, MULTIPLIERS, TILE
 
-HEIGHT, MULTIPLIERS = 64, 2  # Each multiplier has that many of a tile's rows.
-TILE = HEIGHT * MULTIPLIERS
 _STAGES = 3
 _BAND = 8  # Rows of tiles that run together, so that their operands stay in the L2 cache.
 _MULTIPLIER_REGISTERS, _LOADER_REGISTERS = 232, 40

@@ -11,9 +11,10 @@ from te_cgemm._src.compat.variance import vary_if_reduced, vary_over, varying_ax
 from te_cgemm._src.linear.manual import map_remaining_axes
 from te_cgemm._src.linear.remat import as_dot_result
 from te_cgemm._src.linear.sharded import pad_sequence, spec_within, unpad_sequence
+from te_cgemm._src.moe.pipeline import Operands
 from te_cgemm._src.moe.queues import Queues
 from te_cgemm._src.moe.routing import Router, one_hot
-from te_cgemm._src.moe.rule import Experts, Operands, named, run_experts
+from te_cgemm._src.moe.rule import Experts, named, run_experts
 from te_cgemm._src.partition.layout import axes_in, retype
 
 

@@ -39,8 +39,10 @@ class Kept(NamedTuple):
     weight: jax.Array
 
 
-class Gradients(NamedTuple):
-    x: jax.Array
+class Operands(NamedTuple):
+    """The experts' inputs, or their gradients."""
+
+    x: Any  # Saved for the backward pass, it is an `Operand`.
     visit_weights: jax.Array
     wi: jax.Array
     wo: jax.Array
@@ -80,7 +82,7 @@ class Pipeline:
 
         return self._leaving(None, [each.hidden for each in kept], work, self.visit_weights, lambda inputs: None)[1]
 
-    def gradients(self, kept: list[Kept], dy: Operand) -> Gradients:
+    def gradients(self, kept: list[Kept], dy: Operand) -> Operands:
         """dy travels unweighted, so the gradient of a visit's weight needs none of the forward results."""
         windows, wide = self.windows, self.visit_weights.dtype
 
@@ -104,7 +106,7 @@ class Pipeline:
         back, dx, d_wi = self._leaving(jnp.stack(d_slots, 1), d_hidden, through_up, ones, up_gradient)
         d_weights = [jnp.where(w.holds_visit, _rows(back[:, i], w.slot_of_visit), 0) for i, w in enumerate(windows)]
         biases = [bias_gradient(d, w.bounds) for w, d in zip(windows, d_hidden, strict=True) if self.bias is not None]
-        return Gradients(dx, _sum(d_weights), d_wi, d_wo, _sum(biases) if biases else None)
+        return Operands(dx, _sum(d_weights), d_wi, d_wo, _sum(biases) if biases else None)
 
     def _arriving(self, tokens: jax.Array, work: Work, trailing: jax.Array | None) -> tuple[list[Any], Any]:
         """`work` on each piece of `tokens` once it is at its experts, and `trailing`, which follows the last piece."""

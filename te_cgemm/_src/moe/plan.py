@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from te_cgemm._src.compat import vmaps
+from te_cgemm._src.grouped.tiles import TILE
 from te_cgemm._src.partition.layout import Layout, applied_axes, axes_in, dividing, only, without
 from te_cgemm._src.partition.mesh import AnyMesh, Axes, Roles, roles_of, size_of
 from te_cgemm._src.partition.plan import TokenPlan, Tokens, group_over
 
 HEADROOM = 1.25
 _MOST_ROUNDS = 16
-_WHOLE_TILES = 128  # The kernels copy a buffer whose rows are no multiple of this.
 
 
 class Buffers(NamedTuple):
@@ -74,7 +73,7 @@ class ExpertPlan(TokenPlan):
 
     def row_unit(self, rows: float) -> int:
         """With a multiple of it from each peer a buffer is whole tiles. Small buffers would grow too much by that."""
-        unit = _WHOLE_TILES // math.gcd(_WHOLE_TILES, self.group.size)
+        unit = TILE // math.gcd(TILE, self.group.size)  # The kernels copy any other buffer, to pad it.
         return unit if rows >= 4 * unit else 1
 
     def _in_whole_tiles(self, rows: float) -> int:
@@ -85,13 +84,7 @@ def make_plan(
     mesh: AnyMesh, token_shape: tuple[int, ...], hint: Layout | None, weights: Sequence[Stored], **sizes: Any
 ) -> ExpertPlan:
     roles = roles_of(mesh)
-    group, is_manual = group_over(roles.ep, mesh), {axis in mesh.manual_axes for axis in roles.ep}
-    if len(is_manual) > 1:
-        raise ValueError(
-            f"ep_resource={roles.ep} is only partly inside the enclosing shard_map. Map all or none of it."
-        )
-    if shared := vmaps.mapped_axes().intersection(roles.ep):
-        raise ValueError(f"moe needs the EP axis {min(shared)!r}, but a vmap's dim is split over it. Use another.")
+    group = group_over(roles.ep, mesh, "EP", "moe")
     if sizes["experts"] % group.size:
         raise ValueError(
             f"num_experts={sizes['experts']} cannot be shared equally among the {group.size} devices of the EP axes "

@@ -20,11 +20,11 @@ from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.grouped.operands import Operand, of_rows, of_weights
 from te_cgemm._src.grouped.products import Load, Products
 from te_cgemm._src.linear.activation import Activation
-from te_cgemm._src.moe.pipeline import Kept, Pipeline
+from te_cgemm._src.moe.pipeline import Kept, Operands, Pipeline
 from te_cgemm._src.moe.plan import Buffers, ExpertPlan
 from te_cgemm._src.moe.queues import Queues
-from te_cgemm._src.partition.layout import without
-from te_cgemm._src.partition.mesh import Axes, size_of
+from te_cgemm._src.partition.mesh import Axes
+from te_cgemm._src.partition.weights import stored_axes
 
 OP = "all_to_all"
 
@@ -35,14 +35,6 @@ class Names(NamedTuple):
     x: tuple[str, ...] = ()
     hidden: tuple[str, ...] = ()
     output: tuple[str, ...] = ()
-
-
-class Operands(NamedTuple):
-    x: Any  # The backward pass has it as an `Operand`.
-    visit_weights: jax.Array
-    wi: jax.Array
-    wo: jax.Array
-    bias: jax.Array | None
 
 
 @dataclass(frozen=True)
@@ -63,8 +55,7 @@ class Experts:
         return jax.named_scope(str(Scope(self.backend, OP, direction)))
 
     def stored_axes(self, which: int) -> list[tuple[int, Axes]]:
-        layout = without(self.plan.weights[which], self.plan.group.axes)
-        return [(dim, axes) for dim, axes in enumerate(layout) if size_of(axes, self.plan.mesh) > 1]
+        return stored_axes(self.plan, self.plan.weights[which])
 
 
 def load_of(plan: ExpertPlan, pieces: int) -> Load:
@@ -135,7 +126,7 @@ def _backward(experts: Experts, saved: Any, cotangent: jax.Array) -> tuple[None,
                 gradient = reduce_scatter(gradient, axes, dim)
             matrices.append(gradient)
         d_wi, d_wo = matrices
-        return None, Operands(found.x.astype(cotangent.dtype), found.visit_weights, d_wi, d_wo, found.bias)
+        return None, found._replace(x=found.x.astype(cotangent.dtype), wi=d_wi, wo=d_wo)
 
 
 run_experts = jax.custom_vjp(lambda experts, queues, operands: _forward(experts, queues, operands)[0], (0,))

@@ -76,16 +76,16 @@ def grouped_dense(
     def on_device(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, sizes: jax.Array) -> jax.Array:
         return rule.run(how, x, kernel, bias, bounds_of(sizes, len(x)))
 
-    if mesh is None or not (unmapped := frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)):
+    if mesh is None or not (on_mesh := OnMesh(mesh)).mapped_axes:
         return as_dot_result(on_device(*operands))
-    if shared := [axis for axis in mesh.axis_names if axis in unmapped and mesh.shape[axis] > 1]:
+    if shared := [axis for axis in mesh.axis_names if axis in on_mesh.mapped_axes and mesh.shape[axis] > 1]:
         warnings.warn(
             f"grouped_dense repeats all its work on each device of the axes {tuple(shared)}. Call it inside a "
             "shard_map over them, or use te_cgemm.moe.",
             stacklevel=2,
         )
     whole = jax.tree.map(lambda each: retype(each, ((),) * each.ndim, mesh), operands)
-    mapped = map_remaining_axes(OnMesh(mesh), on_device, jax.P(), jax.P())
+    mapped = map_remaining_axes(on_mesh, on_device, jax.P(), jax.P())
     return as_dot_result(mapped(*whole))
 
 

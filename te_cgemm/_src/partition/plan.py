@@ -219,14 +219,19 @@ def _plan_group(op: CollectiveOp, mesh: AnyMesh, roles: Roles) -> Group:
             f"{op} needs a TPSP axis, and tpsp_resource names none of the mesh's axes {mesh.axis_names}. Call one "
             f"{TPSP_AXIS!r}, or name it with `te_cgemm.autocast(mesh_resource=MeshResource(tpsp_resource=...))`."
         )
+    return group_over(axes, mesh, "TPSP", f"{op}")
+
+
+def group_over(axes: Axes, mesh: AnyMesh, role: str, layer: str) -> Group:
+    """Errors say that `layer` needs these axes in this `role`."""
     if len({axis in mesh.manual_axes for axis in axes}) > 1:
-        raise ValueError(f"tpsp_resource={axes} is only partly inside the enclosing shard_map. Map all or none of it.")
+        raise ValueError(
+            f"{role.lower()}_resource={axes} is only partly inside the enclosing shard_map. Map all or none of it."
+        )
     if shared := vmaps.mapped_axes().intersection(axes):
-        raise ValueError(f"{op} needs the TPSP axis {min(shared)!r}, but a vmap's dim is split over it. Use another.")
-    return group_over(axes, mesh)
-
-
-def group_over(axes: Axes, mesh: AnyMesh) -> Group:
+        raise ValueError(
+            f"{layer} needs the {role} axis {min(shared)!r}, but a vmap's dim is split over it. Use another."
+        )
     ordered = tuple(axis for axis in mesh.axis_names if axis in axes)
     indices = [0]
     for axis in axes:

@@ -16,7 +16,7 @@ from te_cgemm._src.compat.variance import reduce_scatter, vary_over, varying_axe
 from te_cgemm._src.config import contexts
 from te_cgemm._src.partition.layout import Layout, axes_in, constrain, impose, known_layout, only, without
 from te_cgemm._src.partition.mesh import Axes, roles_of, size_of
-from te_cgemm._src.partition.plan import Plan, WeightsPlan
+from te_cgemm._src.partition.plan import Plan, TokenPlan, WeightsPlan
 
 Gathered = Mapping[str, jax.Array]
 
@@ -43,7 +43,7 @@ def to_matrix(plan: Plan, planned: Sequence[WeightsPlan], arrays: Sequence[Weigh
     matrices = []
     for each, (stored, gathered) in zip(planned, arrays, strict=True):
         whole = vary_over(stored if gathered is None else gathered, varying)
-        for dim, axes in _stored_axes(plan, each) if gathered is None else ():
+        for dim, axes in stored_axes(plan, each.layout) if gathered is None else ():
             whole = jax.lax.all_gather(whole, axes, axis=dim, tiled=True)
         matrices.append(whole.reshape(math.prod(whole.shape[: each.contracting]), -1))
     return jnp.concatenate(matrices, axis=1)
@@ -56,7 +56,7 @@ def to_gradients(
     gradients = []
     for each, weights, part in zip(planned, arrays, split_features(plan, planned, d_matrix), strict=True):
         gradient = part.reshape(plan.local_shape(each))
-        for dim, axes in _stored_axes(plan, each):
+        for dim, axes in stored_axes(plan, each.layout):
             gradient = reduce_scatter(gradient, axes, dim)
         gradients.append(jax.lax.psum(gradient, tuple(sorted(varying_axes(gradient) - varying_axes(weights.stored)))))
     return tuple(gradients)
@@ -68,8 +68,9 @@ def split_features(plan: Plan, planned: Sequence[WeightsPlan], joined: jax.Array
     return list(jax.lax.split(joined, widths, joined.ndim - 1)) if len(planned) > 1 else [joined]
 
 
-def _stored_axes(plan: Plan, planned: WeightsPlan) -> list[tuple[int, Axes]]:
-    stored = without(planned.layout, plan.group.axes)
+def stored_axes(plan: TokenPlan, layout: Layout) -> list[tuple[int, Axes]]:
+    """The dims of weights that a layer gathers by hand, and over which axes."""
+    stored = without(layout, plan.group.axes)
     return [(dim, axes) for dim, axes in enumerate(stored) if size_of(axes, plan.mesh) > 1]
 
 

@@ -14,7 +14,7 @@ from te_cgemm._src.partition.mesh import places_along, size_of
 from te_cgemm._src.selection.cost import Lanes, Sums, seconds_of
 from te_cgemm._src.selection.picks import Choice, Pick, everywhere, needs_order
 
-_LEAST_GAIN = 1.01  # Less than this is within the model's error.
+LEAST_GAIN = 1.01  # Less than this is within the model's error.
 _LEAST_GAIN_BESIDE_SUMS = 1.02  # XLA's schedule is harder to foresee there.
 
 
@@ -69,7 +69,7 @@ def _answer(question: _Question) -> tuple[Choice | None, str]:
     times = {each: _seconds(question, each) for each in choices}
     best, plain = min(times, key=times.__getitem__), everywhere(backends.PLAIN, count)
     ours_us, plain_us = times[best] * 1e6, (_left_to_xla(question, times) if sums else times[plain]) * 1e6
-    if best == plain or plain_us < (_LEAST_GAIN_BESIDE_SUMS if sums else _LEAST_GAIN) * ours_us:
+    if best == plain or plain_us < (_LEAST_GAIN_BESIDE_SUMS if sums else LEAST_GAIN) * ours_us:
         return None if sums else plain, f"overlap would gain nothing on {plain_us:.0f} us (modelled, both passes)"
     return best, f"{ours_us:.0f} us against {plain_us:.0f} us for plain collectives (modelled, both passes)"
 
