@@ -12,7 +12,7 @@ import cupy
 
 # Rows, depth and columns of one step of a Llama-3-70B MLP at TP 8.
 GEMMS = {"up": (1024, 8192, 7168), "down": (1024, 3584, 8192)}
-HELD, BYTES_PER_NANOSECOND, STEPS = (8, 16, 32), 300, 50
+HELD, BYTES_PER_NANOSECOND, STEPS = (4, 16, 24, 32), 345, 50
 THREADS, SHARED_BYTES, WORDS = 1024, 120 << 10, 1 << 24
 SOURCE = r"""
 extern "C" __global__ void __launch_bounds__(1024)

@@ -4,10 +4,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from layers import AG, DP, LAST, RS, TP, assert_close, mesh_of, mlp_layer, normal, place
+from layers import AG, DP, LAST, RS, TP, assert_close, mesh_of, normal, place
 
 import te_cgemm as te
-from te_cgemm._src.linear import collective
 from te_cgemm._src.selection.choice import recording_decisions
 
 X = normal(0, (4, 14, 24))
@@ -74,9 +73,3 @@ def test_layers_under_a_transformation_of_their_own_stay_out_and_leak_nothing(in
         (ours, decisions), (usual, _) = (gradients(Block(each, inner), mesh) for each in (True, False))
     jax.tree.map(lambda a, b: assert_close(a, b, 1e-5), ours, usual)
     assert {each.backward for each in decisions} == {"ring"}
-
-
-@pytest.mark.parametrize("backend", ["ring-bulk", pytest.param("xla-early", marks=pytest.mark.sweep)])
-def test_an_mlp_whose_sums_cross_hosts(backend, monkeypatch):
-    monkeypatch.setattr(collective, "has_own_stream", lambda axes, mesh: bool(axes))
-    mlp_layer().verify(mesh_of(2, 4), backend)

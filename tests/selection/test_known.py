@@ -33,11 +33,11 @@ def test_the_calibrated_gpu_has_the_default_figures():
 @pytest.mark.parametrize(
     ("kind", "tflops", "link_gbps"),
     [
-        ("NVIDIA A100-SXM4-80GB", 246, 200),
-        ("NVIDIA A100 80GB PCIe", 246, 21),
-        ("NVIDIA H100 PCIe", 596, 43),
-        ("NVIDIA H200", 780, 300),
-        ("NVIDIA B200", 1775, 600),
+        ("NVIDIA A100-SXM4-80GB", 246, 230),
+        ("NVIDIA A100 80GB PCIe", 246, 25),
+        ("NVIDIA H100 PCIe", 596, 49),
+        ("NVIDIA H200", 780, 345),
+        ("NVIDIA B200", 1417, 575),
     ],
 )
 def test_each_gpu_has_its_own_figures(kind, tflops, link_gbps):
@@ -47,7 +47,7 @@ def test_each_gpu_has_its_own_figures(kind, tflops, link_gbps):
 
 def test_the_choice_follows_the_device():
     # An A100's GEMMs are long enough to hide the ring's transfers, and an H100's are not.
-    assert [traced_on(kind)[0].forward for kind in (H100, "NVIDIA A100-SXM4-80GB")] == ["xla", "ring"]
+    assert [traced_on(kind, tpsp=4)[0].forward for kind in (H100, "NVIDIA A100-SXM4-80GB")] == ["xla", "ring"]
 
 
 @pytest.mark.parametrize("kind", ["NVIDIA L40S", "NVIDIA GH200 480GB", f"{H100} MIG 3g.40gb", "AMD Instinct MI300X"])
@@ -86,11 +86,11 @@ def machine(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "topology", "link_gbps"),
     [
-        (H100, NVLINK, 300),
-        (H100, BRIDGED, 43),
-        (H100, "", 300),
-        (H100, "GPU0 X\n", 300),
-        ("NVIDIA H100 PCIe", NVLINK, 200),
+        (H100, NVLINK, 345),
+        (H100, BRIDGED, 49),
+        (H100, "", 345),
+        (H100, "GPU0 X\n", 345),
+        ("NVIDIA H100 PCIe", NVLINK, 230),
     ],
     ids=["nvlink", "only_in_pairs", "no_nvidia_smi", "one_visible", "bridged_cards"],
 )
@@ -105,4 +105,4 @@ def test_ranks_that_see_different_links_take_the_same_figures(machine, monkeypat
     assert known.hardware_of(H100) == te.Hardware(gpus_per_host=4)  # They have not compared, so none trusts its own.
     monkeypatch.setattr(nvlink, "all_gather", lambda topic, own: [True, None, own])
     nvlink.survey()
-    assert round(known.hardware_of(H100).link_bandwidth / 1e9) == 43
+    assert round(known.hardware_of(H100).link_bandwidth / 1e9) == 49

@@ -23,11 +23,13 @@ class Early(Xla):
 
     @classmethod
     def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
-        gather, transpose, gemm = cls.parts(sizes, gathered=True)
-        gemms = [gemm, sizes.weights_grad, gemm._replace(hides_sum=True)]
+        gather, scatter = (Step([], sizes.collective(gathered)) for gathered in (True, False))
+        transpose, tokens = cls.transpose(sizes), sizes.tokens
+        gemms = [Step([sizes.wgrad(tokens)]), sizes.weights_grad, Step([sizes.dgrad(tokens)], hides_sum=True)]
         if not sizes.gathers:
             return [gather, transpose, *gemms]
-        return [*[gather, transpose] * (not reuses_gather), *gemms, cls.parts(sizes, gathered=False)[0], transpose]
+        regather = [] if reuses_gather else [gather, transpose]
+        return [*regather, *gemms, scatter, transpose]
 
     def gather_gemm_grads(self, x: jax.Array, weights: jax.Array, dy: Wide) -> tuple[jax.Array, Any]:
         stacked = self._arranged(dy[0])
@@ -44,5 +46,5 @@ class Early(Xla):
     def _beside_sum(self, d_weights: jax.Array, dy: jax.Array, weights: jax.Array, dtype: Any) -> tuple[jax.Array, Any]:
         d_weights, dy = fence((d_weights, dy))
         sums, dx = self.summed(d_weights), self.gemms.input_grad(dy, weights, dtype)
-        # On the layer's own stream, the sum must be over before the next transfer, or XLA moves it behind that.
-        return dx if self.plan.sums_apart else after(dx, sums), sums
+        # The sum must be over before the next transfer, or XLA moves it behind that.
+        return after(dx, sums), sums

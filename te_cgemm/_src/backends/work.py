@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from te_cgemm._src.config.calibration import Collective
 from te_cgemm._src.partition.plan import Plan, WeightsPlan
 
 # Kernels that fall short of a library GEMM's rate.
@@ -20,14 +21,21 @@ class Work(NamedTuple):
     accumulator_traffic: int = 0
     kind: str = ""
     unpriced: str = ""  # What it is, if its traffic does not set its time.
+    k: int = 0  # The length of a library GEMM's sums. Short ones, or few of them, lower its rate.
+
+
+class Send(NamedTuple):
+    """One device's part of a transfer."""
+
+    kind: Collective
+    wire_bytes: int
 
 
 class Step(NamedTuple):
-    """Kernels that run one after another, beside a transfer of `sent` bytes if there is one."""
+    """Kernels that run one after another, beside a transfer if there is one."""
 
     kernels: Sequence[Work]
-    sent: int | None = None
-    in_pairs: bool = False  # Each device sends to one other. Otherwise it is a collective.
+    send: Send | None = None
     weights_grad: int = 0  # The bytes of one that is complete after this step, but for its sum over DP.
     hides_sum: bool = False  # That sum runs beside this step.
 
@@ -57,8 +65,17 @@ class Sizes:
         return Sizes(weights[0].op.is_all_gather, *sizes, has_outer_dim, in_order, in_fp8)
 
     @property
+    def tokens(self) -> int:
+        """Those of the whole group."""
+        return self.ranks * self.rows
+
+    @property
     def operand_size(self) -> int:
         return 1 if self.in_fp8 else self.itemsize
+
+    @property
+    def operand_bits(self) -> int:
+        return 8 if self.in_fp8 else 16
 
     def chunk_bytes(self, gathered: bool) -> int:
         return self.rows * self.hidden * (self.operand_size if gathered else self.itemsize)
@@ -66,10 +83,21 @@ class Sizes:
     def collective_bytes(self, gathered: bool) -> int:
         return (self.ranks - 1) * self.chunk_bytes(gathered)
 
-    def gemm(self, chunks: int) -> Work:
-        rows = chunks * self.rows
-        entries = rows * (self.hidden + self.features) + self.hidden * self.features
-        return Work(entries * self.operand_size, 2 * rows * self.hidden * self.features, 8 if self.in_fp8 else 16)
+    def collective(self, gathered: bool) -> Send:
+        return Send(Collective.ALL_GATHER if gathered else Collective.REDUCE_SCATTER, self.collective_bytes(gathered))
+
+    def output(self, tokens: int) -> Work:
+        return self._gemm(tokens, k=self.hidden if self.gathers else self.features)
+
+    def dgrad(self, tokens: int) -> Work:
+        return self._gemm(tokens, k=self.features if self.gathers else self.hidden)
+
+    def wgrad(self, tokens: int) -> Work:
+        return self._gemm(tokens, k=tokens)
+
+    def _gemm(self, tokens: int, k: int) -> Work:
+        entries = tokens * (self.hidden + self.features) + self.hidden * self.features
+        return Work(entries * self.operand_size, 2 * tokens * self.hidden * self.features, self.operand_bits, k=k)
 
     @property
     def weights_grad(self) -> Step:
@@ -81,4 +109,5 @@ class Sizes:
 
     def ring(self, kernels: Sequence[Work], gathered: bool) -> list[Step]:
         """`kernels` for each chunk, beside the transfer of the next."""
-        return [Step(kernels, self.chunk_bytes(gathered), in_pairs=True)] * (self.ranks - 1) + [Step(kernels)]
+        kind = Collective.SWAP_PERMUTE if self.ranks == 2 else Collective.RING_PERMUTE
+        return [Step(kernels, Send(kind, self.chunk_bytes(gathered)))] * (self.ranks - 1) + [Step(kernels)]

@@ -20,17 +20,20 @@ class Xla(Backend):
 
     @classmethod
     def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
-        collective, transpose, gemm = cls.parts(sizes, gathered=sizes.gathers or backward)
-        if not (backward and sizes.gathers):
-            return [collective, transpose, gemm, *[gemm, sizes.weights_grad] * backward]
-        scattering = gemm._replace(sent=sizes.collective_bytes(gathered=False))
-        return [gemm, scattering, transpose, *[collective, transpose] * (not reuses_gather), sizes.weights_grad]
+        gather, scatter = (Step([], sizes.collective(gathered)) for gathered in (True, False))
+        transpose, tokens = cls.transpose(sizes), sizes.tokens
+        if not backward:
+            return [gather if sizes.gathers else scatter, transpose, Step([sizes.output(tokens)])]
+        dgrad, wgrad = Step([sizes.dgrad(tokens)]), Step([sizes.wgrad(tokens)])
+        if not sizes.gathers:
+            return [gather, transpose, dgrad, wgrad, sizes.weights_grad]
+        regather = [] if reuses_gather else [gather, transpose]
+        return [dgrad, wgrad._replace(send=scatter.send), transpose, *regather, sizes.weights_grad]
 
     @staticmethod
-    def parts(sizes: Sizes, gathered: bool) -> tuple[Step, Step, Step]:
-        """A collective, the transpose that puts the sequence outermost for it, and a GEMM."""
-        transpose = Step([sizes.copy(sizes.ranks * min(sizes.hidden, sizes.features))] * sizes.has_outer_dim)
-        return Step([], sizes.collective_bytes(gathered)), transpose, Step([sizes.gemm(sizes.ranks)])
+    def transpose(sizes: Sizes) -> Step:
+        """It puts the sequence outermost for a collective."""
+        return Step([sizes.copy(sizes.ranks * min(sizes.hidden, sizes.features))] if sizes.has_outer_dim else [])
 
     @classmethod
     def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:

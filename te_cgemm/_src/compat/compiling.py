@@ -20,6 +20,16 @@ def multiplies_mixed_fp8() -> bool:
     return jax.__version_info__ >= (0, 11, 2)
 
 
+def splits_permutes_safely() -> bool:
+    """With connected components, an earlier XLA hangs on permutes that leave devices out (its pull request 44530)."""
+    return jax.__version_info__ >= (0, 11, 2)
+
+
+def options_of(lowered: Any) -> dict[str, Any]:
+    """The compiler options that a lowered function was jitted with, or none if this JAX does not tell."""
+    return dict(getattr(getattr(lowered, "_lowering", None), "_compiler_options_kvs", ()))
+
+
 def lowering_target(context: Any) -> tuple[Any, bool]:
     """The mesh that a rule inside `shard_map` is lowered for, and whether its devices are real and not stand-ins."""
     module = context.module_context

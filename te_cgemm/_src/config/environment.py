@@ -72,6 +72,12 @@ def whole() -> dict[str, str]:
     return dict(os.environ)
 
 
+def xla_flags() -> dict[str, str]:
+    """Those in XLA_FLAGS, by their names without the dashes."""
+    flags = (flag.partition("=") for flag in (Variable.XLA_FLAGS.read() or "").split())
+    return {name.lstrip("-"): value or "true" for name, _, value in flags}
+
+
 def follow_compiled_in(note: Callable[[tuple[str | None, ...]], None]) -> None:
     """Call `note` with the values of `COMPILED_IN`, now and whenever one is set or unset.
 

@@ -1,18 +1,23 @@
 """The XLA settings that we recommend, and those that we know to help a step without our layers."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from te_cgemm._src.compat.compiling import accepts_compiler_option
+from te_cgemm._src.compat.compiling import accepts_compiler_option, splits_permutes_safely
+from te_cgemm._src.config.environment import xla_flags
 
 Options = dict[str, Any]
 
 # Collectives within a host get a stream of their own, and so do not queue behind those that cross the network.
 _TWO_STREAMS = {"xla_gpu_collective_domain_assignment": "scale_up_fabric"}
+_SPLITTING = "xla_gpu_enable_nccl_comm_splitting"
+# A permute's communicator is otherwise the whole job, and peers across the network cost each send most of its channels.
+_CONNECTED = "xla_gpu_collective_permute_connected_components"
+_PERMUTE_MODE = "xla_gpu_collective_permute_mode"
 # Pipelining moves a scanned layer's FSDP collectives into its neighbours. JAX 0.11 renamed its options.
 _PIPELINED = ("all_gather", "reduce_scatter", "all_reduce")
 _RECOMMENDED: Options = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
-    **_TWO_STREAMS,
     **{f"xla_gpu_enable_pipelined_{name}": True for name in _PIPELINED},
     **{f"xla_gpu_pipeline_{name}": "COLLECTIVE_PIPELINING_MODE_ON" for name in _PIPELINED},
 }
@@ -21,11 +26,8 @@ _MERGED_GATHERS: Options = {
     "xla_gpu_all_gather_combine_threshold_bytes": 256 << 20,
     "xla_gpu_enable_all_gather_combine_by_dim": False,
 }
-# XLA copies directly only if one process drives all of a permute's devices, and by default it counts the whole job's.
-COPY_ENGINES: Options = {
-    "xla_gpu_collective_permute_mode": "COLLECTIVES_PEER_MEMORY",
-    "xla_gpu_collective_permute_connected_components": True,
-}
+# XLA copies directly only if one process drives all devices of a permute's communicator.
+COPY_ENGINES: Options = {_PERMUTE_MODE: "COLLECTIVES_PEER_MEMORY"}
 _TWO_AT_ONCE: Options = {
     "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
     "xla_gpu_experimental_parallel_scale_up_collective_overlap_limit": 2,
@@ -42,12 +44,21 @@ def compiler_options(*, fsdp: bool = False, copy_engines: bool = False) -> dict[
     """Settings for the outermost `jax.jit(step, compiler_options=...)`, limited to those that this XLA accepts.
 
     Args:
-        fsdp: Whether to merge a layer's FSDP gathers too, and unroll a scan once. Without FSDP that gains nothing.
+        fsdp: Whether to merge a layer's FSDP gathers too. Without FSDP that gains nothing.
         copy_engines: Whether the ring's transfers use the GPUs' copy engines, and so take no SMs from its GEMMs. XLA
             does that only where one process drives a whole TPSP group. `te-cgemm bench` shows whether it is faster.
     """
-    for_fsdp = _MERGED_GATHERS | (_UNROLLED if has_two_streams() else {})  # On one stream, unrolling exposes more.
-    return _accepted(_RECOMMENDED | (for_fsdp if fsdp else {}) | (COPY_ENGINES if copy_engines else {}))
+    options = dict(_RECOMMENDED)
+    has_two_streams = communicators_are_independent() and _accepted(_TWO_STREAMS)
+    if splits_permutes_safely():
+        options[_CONNECTED] = True
+    if has_two_streams:
+        options |= _TWO_STREAMS
+    if fsdp:
+        options |= _MERGED_GATHERS | (_UNROLLED if has_two_streams else {})  # On one stream, unrolling exposes more.
+    if copy_engines:
+        options |= COPY_ENGINES
+    return _accepted(options)
 
 
 def tunings_for_plain(has_loop: bool) -> list[Options]:
@@ -55,8 +66,21 @@ def tunings_for_plain(has_loop: bool) -> list[Options]:
     return [_accepted(each) for each in (*_FOR_PLAIN, *[_UNROLLED] * has_loop)]
 
 
-def has_two_streams() -> bool:
-    return bool(_accepted(_TWO_STREAMS))
+def communicators_are_independent() -> bool:
+    """XLA splits communicators from larger ones, and NCCL runs those in turn even on two streams.
+
+    XLA reads the switch for that only from XLA_FLAGS.
+    """
+    return not _is_on(xla_flags().get(_SPLITTING, True))
+
+
+def permutes_are_connected(options: Mapping[str, Any]) -> bool:
+    """Whether a permute's communicator has only the devices that send to each other, given a program's options."""
+    return _is_on({**xla_flags(), **options}.get(_CONNECTED, False))
+
+
+def _is_on(value: Any) -> bool:
+    return str(value).lower() in ("true", "1")
 
 
 def _accepted(options: Options) -> Options:

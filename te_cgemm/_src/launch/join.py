@@ -20,7 +20,7 @@ import te_cgemm
 from te_cgemm._src import backends
 from te_cgemm._src.cluster import devices, gpus, nvlink
 from te_cgemm._src.compat import runtime
-from te_cgemm._src.config.environment import Variable
+from te_cgemm._src.config.environment import Variable, xla_flags
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.launch import placement as placements
 from te_cgemm._src.launch import rendezvous
@@ -109,8 +109,8 @@ def join(
         raise UsageError("JAX has already used a device. Call te_cgemm.initialize() before any other JAX work.")
     claim, rank = devices.claim(device_ids, device_count), placement.rank
     versions = {"te_cgemm": te_cgemm.__version__, "jax": jax.__version__, "jaxlib": jaxlib.__version__}
-    flags = dict(flag.partition("=")[::2] for flag in (Variable.XLA_FLAGS.read() or "").split())
-    alike = {f"{name} in XLA_FLAGS": flags[name] or "true" for name in flags if not _LOCAL_XLA_FLAGS.search(name)}
+    flags = xla_flags()
+    alike = {f"--{name} in XLA_FLAGS": flags[name] for name in flags if not _LOCAL_XLA_FLAGS.search(name)}
     alike |= {str(Variable.WINNERS): winners.digest(), "the platform": "gpu" if claim.visible else "cpu"}
     hello = {"rank": rank, "size": placement.size, "claim": dataclasses.asdict(claim)}
     setup: Message = {

@@ -8,19 +8,17 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from te_cgemm._src.compat.variance import varying_axes
 from te_cgemm._src.fp8.limits import require_blocks_in_shards
 from te_cgemm._src.fp8.uses import shared
 from te_cgemm._src.linear.activation import Activation, Function
 from te_cgemm._src.linear.projection import Projection
-from te_cgemm._src.linear.relay import Baton, Relay, relay_for
+from te_cgemm._src.linear.relay import Relay, relay_for
 from te_cgemm._src.linear.rule import Product, multiply
 from te_cgemm._src.linear.sharded import Biases, Quantizers, Results, add_bias, run_on_shards
 from te_cgemm._src.partition.layout import constrain, impose, without
 from te_cgemm._src.partition.plan import Plan
 from te_cgemm._src.partition.weights import Weights, split_features
 from te_cgemm._src.selection.choice import Strategy, choose
-from te_cgemm._src.selection.known import has_own_stream
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def run(
     mesh, quantizers, last = plan.mesh, [each.quantizers for each in projections], plan.products[-1]
     require_blocks_in_shards(plan, quantizers)
     relay = relay_for(plan, (x, [(each.weights, each.bias) for each in projections]))
-    plan = replace(plan, in_relay=bool(relay), sums_apart=has_own_stream(plan.dp_axes, mesh))
+    plan = replace(plan, in_relay=bool(relay))
     # A plain dot has no part in a relay, no use for gathered weights, and no place in a user's shard_map.
     is_bound = relay or mesh.manual_axes or any(quantizers)
     is_bound = is_bound or any(each.weights.gathered is not None for each in projections)
@@ -98,11 +96,8 @@ def _collective(strategies: tuple[Strategy, ...], joint: Joint | None, *operands
         last, count = products[-1], len(products[-1].weights)
         value: Any = x if last.gathers else (x,)
         if joint:
-            # Left to itself, XLA starts neither sum before both GEMMs' gradients are done.
-            inner = Baton.new(varying_axes(x)) if plan.sums_apart and not plan.in_relay else None
             # The activation treats tokens alike, so they may be gathered in the order that needs no transpose.
-            value, inner = multiply(products[0], x.reshape(1, -1, x.shape[2]), weights[:1], quantizers[0], inner)
-            baton = baton or inner
+            value, _ = multiply(products[0], x.reshape(1, -1, x.shape[2]), weights[:1], quantizers[0])
             value = tuple(checkpoint_name(add_bias(each, biases[0]), joint.name) for each in value)
             # The rule does not save its result. FP8 saves a small copy, and a user's function may hold parameters.
             if quantizers[1] or any(map(callable, joint.activation.functions)):
@@ -111,6 +106,6 @@ def _collective(strategies: tuple[Strategy, ...], joint: Joint | None, *operands
                 last = replace(last, activation=joint.activation)
         y, baton = multiply(last, value, weights[-count:], shared(quantizers[-count:]), baton)
         results = map(add_bias, split_features(plan, last.weights, y[0] if last.gathers else y), biases[-count:])
-        return [each.reshape(x.shape[0], -1, each.shape[2]) for each in results], baton if plan.in_relay else None
+        return [each.reshape(x.shape[0], -1, each.shape[2]) for each in results], baton
 
     return run_on_shards(plan, body, *operands)

@@ -101,7 +101,7 @@ def _backward(product: Product, stored_dtypes: Any, saved: Any, cotangents: Any)
             return to_gradients(plan, product.weights, weights, d_matrix.astype(backend.partial_dtype))
 
         backend = dataclasses.replace(backend, cover=baton and baton.cover, summed=summed)
-        x = after(x, baton.link_free) if plan.in_relay and baton and product.gathers else x  # It is gathered again.
+        x = after(x, baton.link_free) if baton and product.gathers else x  # It is gathered again.
         grads = backend.gather_gemm_grads if product.gathers else backend.gemm_scatter_grads
         matrix = _encode(backend, "kernel", product.matrix(x, weights), "backward")
         inputs, through_activation = jax.vjp(product.activated, x) if product.activation else (x, lambda dx: (dx,))
@@ -109,8 +109,8 @@ def _backward(product: Product, stored_dtypes: Any, saved: Any, cotangents: Any)
         d_inputs, d_matrix = grads(inputs, matrix, dy)
         sums = d_matrix if backend.sums_itself else summed(d_matrix)
         if baton:
-            d_inputs, put_off = after(d_inputs, baton.cover), d_matrix if plan.in_relay else sums
-            baton = Baton(cover=after(baton.cover, put_off), link_free=after(baton.link_free, d_inputs))
+            d_inputs = after(d_inputs, baton.cover)
+            baton = Baton(cover=after(baton.cover, d_matrix), link_free=after(baton.link_free, d_inputs))
         (dx,) = through_activation(backend.finished("dgrad", d_inputs, plan.dtype))
         d_weights = tuple(
             Weights(backend.gemms.finish(("x", "dgrad"), each).astype(dtype))

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.config import contexts
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.linear.activation import Activation, Function
@@ -22,9 +21,7 @@ from te_cgemm._src.ops.layernorm_mlp import mlp_projections
 from te_cgemm._src.ops.norm import normalize
 from te_cgemm._src.partition.collectives import CollectiveOp, CollectiveOpSet
 from te_cgemm._src.partition.logical import LogicalAxes, known_names, with_sharding_constraint_by_logical_axes
-from te_cgemm._src.partition.mesh import roles_of
 from te_cgemm._src.partition.weights import Gathered, Weights, overlap
-from te_cgemm._src.selection.known import has_own_stream
 
 Params = Mapping[str, jax.Array]
 _MLP_WEIGHTS = ("wi_kernel", "wo_kernel")
@@ -102,13 +99,9 @@ def apply_norm_mlp(
 def overlap_mlp(layer: Any, params: Params, work: Callable[[jax.Array], Any], x: jax.Array, call: Any) -> Any:
     if not (layer.collective_gemm and params) or contexts.collectives_off.value:
         return work(x), call
-    mesh = ambient_mesh()
-    # On a stream of their own, gathers hide behind the whole of the block before, where XLA's pipelining puts them.
-    early = () if mesh and has_own_stream(roles_of(mesh).fsdp, mesh) else _MLP_WEIGHTS
     layouts = {
         name: layout_of(argument, known_names(getattr(layer, argument)), params[name].ndim)
         for name, argument in zip(_MLP_WEIGHTS, ("kernel_axes_1", "kernel_axes_2"), strict=True)
-        if name in early
     }
     with (relay := Relay()).running():
         result, gathered = overlap(work, floating("x", x), params, layouts)

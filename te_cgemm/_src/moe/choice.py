@@ -7,16 +7,17 @@ from typing import Any
 
 from te_cgemm._src import backends
 from te_cgemm._src.backends.base import Backend
-from te_cgemm._src.backends.work import Step, Work
+from te_cgemm._src.backends.work import Send, Step, Work
+from te_cgemm._src.config.calibration import Collective
 from te_cgemm._src.config.hardware import Hardware
 from te_cgemm._src.moe.plan import ExpertPlan
 from te_cgemm._src.moe.rule import OP, load_of
-from te_cgemm._src.partition.mesh import places_along
 from te_cgemm._src.selection.choice import decide, record
 from te_cgemm._src.selection.cost import seconds_of
 from te_cgemm._src.selection.fastest import LEAST_GAIN
 from te_cgemm._src.selection.known import hardware_of, kind_of
 from te_cgemm._src.selection.picks import Choice, everywhere
+from te_cgemm._src.selection.transfers import Endpoints
 
 _SMALL_KERNELS = 8  # Those that a piece adds for its indices and weights, in both passes.
 
@@ -86,7 +87,7 @@ def _seconds(exchange: Exchange, hardware: Hardware, pieces: int) -> float:
         return load.times(pieces).of_outer(depth, columns, size, plan.local_experts * depth * columns * size).work
 
     def moving(kernels: Sequence[Work], itemsize: int) -> list[Step]:
-        return [Step(kernels, rows * hidden * itemsize * (peers - 1) // peers, in_pairs=True)]
+        return [Step(kernels, Send(Collective.ALL_TO_ALL, rows * hidden * itemsize * (peers - 1) // peers))]
 
     copy, activation = Work(2 * rows * hidden * size), Work(3 * rows * ffn * size)
     collect = Work(rows * hidden * size + 8 * plan.local_tokens * hidden / pieces)
@@ -103,4 +104,4 @@ def _seconds(exchange: Exchange, hardware: Hardware, pieces: int) -> float:
         steps += [Step([copy, first, *(weights_grad(*each) for each in between), *second, copy])]
         steps += moving([*second, copy], size) * (pieces - 1)
         steps += [*moving([*[collect] * (pieces - 1), *(weights_grad(*each) for each in last)], size), Step([collect])]
-    return seconds_of(steps, hardware, places_along(plan.group.axes, plan.mesh))
+    return seconds_of(steps, hardware, Endpoints.over(plan.group.axes, plan.mesh))

@@ -106,7 +106,6 @@ class Plan(TokenPlan):
     out_dtype: Any = None  # If it is not `dtype`.
     link_is_shared: bool = False  # With the FSDP transfers of a scanned block.
     in_relay: bool = False  # A reduce-scatter's weights' gradient then waits, to hide a transfer of the layer before.
-    sums_apart: bool = False  # The sums over `dp_axes` have a stream of their own.
 
     @property
     def products(self) -> list[tuple[WeightsPlan, ...]]:

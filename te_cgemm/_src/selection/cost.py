@@ -3,13 +3,18 @@
 `auto` plays a backend's steps on it, and `explain` a program's.
 """
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from te_cgemm._src.backends.work import ATTENTION, GROUPED_GEMM, OWN_GEMM, Step, Work
-from te_cgemm._src.config.hardware import Hardware, Route, route_of
+from te_cgemm._src.config.calibration import CALIBRATIONS, GEMM_KS, GEMM_OUTPUTS, Collective
+from te_cgemm._src.config.hardware import Hardware
+from te_cgemm._src.selection.transfers import Endpoints, TransferCost, price_transfer
 
 
 class _Hold(NamedTuple):
@@ -41,12 +46,13 @@ class Lanes:
             left, time = max(0.0, left - spent * rate), time + spent
         return self._around(work, time + left - self.now) if self._holds else self.price(work)
 
-    def send(self, seconds: float, route: Route, stream: str = "") -> float:
+    def send(self, cost: TransferCost, stream: str = "") -> float:
         """Queue a transfer behind those on its link and those on its stream, and return when it will end."""
-        start = max(self.now, self._free_at[route.crosses_hosts], self._free_at[stream])
-        self._free_at[route.crosses_hosts] = self._free_at[stream] = start + seconds
-        self._holds += [_Hold(start, start + seconds, route.sms)] * bool(route.sms)
-        return start + seconds
+        start = max(self.now, self._free_at[cost.crosses_hosts], self._free_at[stream])
+        end = self._free_at[cost.crosses_hosts] = self._free_at[stream] = start + cost.seconds
+        if cost.sms:
+            self._holds.append(_Hold(start, end, cost.sms))
+        return end
 
     def wait_until(self, end: float) -> float:
         """Hold the compute lane, and return for how long: the exposed time."""
@@ -60,7 +66,8 @@ class Lanes:
             OWN_GEMM: self.hardware.own_gemm_efficiency,
             GROUPED_GEMM: self.hardware.grouped_gemm_efficiency,
         }
-        return work.flops * work.operand_bits / 16 / shares.get(work.kind, 1) / self.hardware.flops
+        share = _share_of_full_rate(self.hardware.calibration, work.flops, work.k) if work.k else 1
+        return work.flops * work.operand_bits / 16 / shares.get(work.kind, share) / self.hardware.flops
 
     def _around(self, work: Work, arithmetic: float) -> float:
         hardware = self.hardware
@@ -68,29 +75,37 @@ class Lanes:
         return hardware.kernel(work.traffic, arithmetic * hardware.flops) + accumulating
 
 
+@functools.lru_cache(4096)
+def _share_of_full_rate(calibration: str, flops: int, k: int) -> float:
+    """A GEMM with few outputs cannot fill the SMs, and one with short sums spends its time starting tiles."""
+    measured = CALIBRATIONS[calibration]
+    at_this_k = [np.interp(k, GEMM_KS, row) for row in measured.gemm_tflops]
+    return float(np.interp(flops / 2 / k, GEMM_OUTPUTS, at_this_k)) / measured.tflops
+
+
 class Sums(NamedTuple):
     """How the weights' gradients are summed over the devices that saw other tokens."""
 
-    route: Route
+    endpoints: Endpoints
     share: float  # Of a gradient's bytes, those that a device sends.
-    has_own_stream: bool
 
-    def seconds(self, gradient_bytes: int) -> float:
-        return self.route.seconds(gradient_bytes * self.share)
+    def cost(self, hardware: Hardware, gradient_bytes: int) -> TransferCost:
+        return price_transfer(hardware, Collective.ALL_REDUCE, gradient_bytes * self.share, self.endpoints)
 
 
-def seconds_of(steps: Iterable[Step], hardware: Hardware, group: Sequence[int], sums: Sums | None = None) -> float:
-    """`group` has the places in the mesh of the devices that send to each other."""
-    lanes, routes = Lanes(hardware), [route_of(hardware, group, in_pairs) for in_pairs in (False, True)]
+def seconds_of(steps: Iterable[Step], hardware: Hardware, endpoints: Endpoints, sums: Sums | None = None) -> float:
+    """All transfers take turns on one stream, as they do without compiler options."""
+    lanes = Lanes(hardware)
     latest = left = 0  # Bytes of gradients that are not yet being summed.
-    summed = 0.0
-    for kernels, sent, in_pairs, weights_grad, hides_sum in steps:
-        # On the layer's own stream, a sum that the next step does not hide is left to the end.
-        if sums and latest and (sums.has_own_stream or hides_sum):
-            latest, summed = 0, lanes.send(sums.seconds(latest), sums.route, "sums")
-        end = 0.0 if sent is None else lanes.send(routes[in_pairs].seconds(sent), routes[in_pairs])
-        for kernel in kernels:
+    for step in steps:
+        end = 0.0
+        # A sum that the next step does not hide is left to the end.
+        if sums and latest and step.hides_sum:
+            latest, end = 0, lanes.send(sums.cost(hardware, latest))
+        if step.send:
+            end = lanes.send(price_transfer(hardware, *step.send, endpoints))
+        for kernel in step.kernels:
             lanes.now += lanes.price_now(kernel)
-        lanes.wait_until(max(end, summed) if sums and hides_sum and not sums.has_own_stream else end)
-        latest, left = weights_grad, left + latest
-    return max(lanes.now, summed) + (sums.seconds(left + latest) if sums and left + latest else 0)
+        lanes.wait_until(end)
+        latest, left = step.weights_grad, left + latest
+    return lanes.now + (sums.cost(hardware, left + latest).seconds if sums and left + latest else 0)

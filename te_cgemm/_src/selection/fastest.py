@@ -8,11 +8,12 @@ from typing import NamedTuple
 from te_cgemm._src import backends
 from te_cgemm._src.backends.base import PASSES, Call
 from te_cgemm._src.backends.work import Sizes, Step
-from te_cgemm._src.config.hardware import Hardware, route_of
+from te_cgemm._src.config.hardware import Hardware
 from te_cgemm._src.partition.layout import axes_in
-from te_cgemm._src.partition.mesh import places_along, size_of
+from te_cgemm._src.partition.mesh import size_of
 from te_cgemm._src.selection.cost import Lanes, Sums, seconds_of
 from te_cgemm._src.selection.picks import Choice, Pick, everywhere, needs_order
+from te_cgemm._src.selection.transfers import Endpoints
 
 LEAST_GAIN = 1.01  # Less than this is within the model's error.
 _LEAST_GAIN_BESIDE_SUMS = 1.02  # XLA's schedule is harder to foresee there.
@@ -20,7 +21,7 @@ _LEAST_GAIN_BESIDE_SUMS = 1.02  # XLA's schedule is harder to foresee there.
 
 class _Question(NamedTuple):
     hardware: Hardware
-    group: tuple[int, ...]
+    endpoints: Endpoints
     sizes: tuple[tuple[Sizes, ...], tuple[Sizes, ...]]  # With the tokens in chunks, and in order.
     link_is_shared: bool
     sums: Sums | None
@@ -32,8 +33,8 @@ def fastest(call: Call, hardware: Hardware) -> tuple[Choice | None, str]:
     plan, sizes = call.plan, (tuple(call.sizes(in_order=False)), tuple(call.sizes(in_order=True)))
     willing = {each.name for each in backends.every() if each.modelled_passes and not each.problems(call)}
     pairs = tuple(pair for pair in _pairs() if willing.issuperset(pick.name for pick in pair))
-    group = places_along(plan.group.axes, plan.mesh)
-    return _answer(_Question(hardware, group, sizes, plan.link_is_shared, _sums(call, hardware), pairs))
+    endpoints = Endpoints.over(plan.group.axes, plan.mesh)
+    return _answer(_Question(hardware, endpoints, sizes, plan.link_is_shared, _sums(call), pairs))
 
 
 def covering_choices(products: int) -> list[Choice]:
@@ -50,22 +51,20 @@ def _pairs() -> list[tuple[Pick, ...]]:
     return list(itertools.product(*able))
 
 
-def _sums(call: Call, hardware: Hardware) -> Sums | None:
-    """Those of DP, unless the rest of a block will hide them. XLA moves those of FSDP into the next layer."""
+def _sums(call: Call) -> Sums | None:
+    """The sums over DP. XLA moves those of FSDP into the next layer."""
     plan, axes = call.plan, call.plan.dp_axes
-    if not axes or (plan.in_relay and plan.sums_apart):
+    if not axes:
         return None
-    count, route = size_of(axes, plan.mesh), route_of(hardware, places_along(axes, plan.mesh), in_pairs=False)
+    count = size_of(axes, plan.mesh)
     shards = size_of(axes_in(plan.weights[0].layout), plan.mesh) // plan.group.size
-    return Sums(route, 2 * (count - 1) / count / shards, plan.sums_apart)
+    return Sums(Endpoints.over(axes, plan.mesh), 2 * (count - 1) / count / shards)
 
 
 @functools.lru_cache(1024)
 def _answer(question: _Question) -> tuple[Choice | None, str]:
     count, sums = len(question.sizes[0]), question.sums
     choices = list(itertools.product(question.pairs, repeat=count))
-    if count > 1 and sums and sums.has_own_stream:  # XLA queues an MLP's last sum behind that of its norm's gradient.
-        choices = [each for each in choices if not each[0][1].backend.sums_itself]
     times = {each: _seconds(question, each) for each in choices}
     best, plain = min(times, key=times.__getitem__), everywhere(backends.PLAIN, count)
     ours_us, plain_us = times[best] * 1e6, (_left_to_xla(question, times) if sums else times[plain]) * 1e6
@@ -85,9 +84,9 @@ def _left_to_xla(question: _Question, times: Mapping[Choice, float]) -> float:
             if backward.backend.keeps_gather and forward.name == backends.PLAIN
         )
     # It leaves both of an MLP's gradients to the end, where the second hides the sum of the first.
-    cover = Lanes(question.hardware).price(sizes[1].gemm(sizes[1].ranks))
-    both = _seconds(question._replace(sums=sums._replace(has_own_stream=False)), everywhere(backends.PLAIN, 2))
-    return both - min(cover, sums.seconds(sizes[0].weights_grad.weights_grad))
+    cover = Lanes(question.hardware).price(sizes[1].wgrad(sizes[1].tokens))
+    first_sum = sums.cost(question.hardware, sizes[0].weights_grad.weights_grad)
+    return times[everywhere(backends.PLAIN, 2)] - min(cover, first_sum.seconds)
 
 
 def _seconds(question: _Question, choice: Choice) -> float:
@@ -98,4 +97,4 @@ def _seconds(question: _Question, choice: Choice) -> float:
         reuses_gather = forward.backend.keeps_gather and not question.link_is_shared
         forward_steps += forward.backend.steps(sizes, False, reuses_gather)
         backward_steps[:0] = backward.backend.steps(sizes, True, reuses_gather)
-    return seconds_of(forward_steps + backward_steps, question.hardware, question.group, question.sums)
+    return seconds_of(forward_steps + backward_steps, question.hardware, question.endpoints, question.sums)

@@ -8,9 +8,9 @@ import jax
 
 from te_cgemm._src.cluster import nvlink
 from te_cgemm._src.compat.meshes import device_kind
-from te_cgemm._src.config.hardware import Hardware, route_of
-from te_cgemm._src.config.xla import has_two_streams
-from te_cgemm._src.partition.mesh import AnyMesh, Axes, host_of, places_along, roles_of
+from te_cgemm._src.config.calibration import CALIBRATIONS
+from te_cgemm._src.config.hardware import Hardware
+from te_cgemm._src.partition.mesh import AnyMesh, host_of
 
 
 class Sheet(NamedTuple):
@@ -23,6 +23,7 @@ class Sheet(NamedTuple):
     network_gbps: float
     sms: int
     usually_has_nvlink: bool  # A PCIe card has it only through a bridge.
+    calibration: str = "H100"  # The measured GPU that is most like it.
 
 
 # By a pattern for the whole name. A MIG slice or a cut-down variant has another name, and so stays unknown.
@@ -33,26 +34,18 @@ _SHEETS = {
     "A100 80GB PCIe": Sheet(312, 1935, 300, 32, 25, 108, False),
     "H100 PCIe": Sheet(756, 2000, 300, 64, 50, 114, False),
     "H100 NVL": Sheet(835, 3900, 300, 64, 50, 132, False),
-    "H100 80GB HBM3|H100 SXM5.*": (_CALIBRATED := Sheet(989, 3350, 450, 64, 50, 132, True)),
+    "H100 80GB HBM3|H100 SXM5.*": (_H100 := Sheet(989, 3350, 450, 64, 50, 132, True)),
     "H200": Sheet(989, 4800, 450, 64, 50, 132, True),
     "H200 NVL": Sheet(835, 4800, 450, 64, 50, 132, False),
-    "B200": Sheet(2250, 7700, 900, 64, 50, 148, True),
+    "B200": (_B200 := Sheet(2250, 7700, 900, 64, 50, 148, True, "B200")),
 }
+_MEASURED = {"H100": _H100, "B200": _B200}
 _CHIPS = {"A100": "A100-SXM4-80GB", "H100": "H100 80GB HBM3", "H200": "H200"}
 
 
 def kind_of(mesh: AnyMesh | None) -> str:
     """A mesh that names no device will run on those at hand."""
     return (mesh and device_kind(mesh)) or jax.devices()[0].device_kind
-
-
-def has_own_stream(axes: Axes, mesh: AnyMesh) -> bool:
-    """Whether collectives over `axes` can run while the layers' own are under way."""
-    hardware = hardware_of(kind_of(mesh))
-    if hardware is None:
-        return False
-    theirs, ours = (route_of(hardware, places_along(each, mesh), False) for each in (axes, roles_of(mesh).tpsp))
-    return theirs.crosses_hosts and not ours.crosses_hosts and has_two_streams()
 
 
 def sheet_of(kind: str) -> Sheet | None:
@@ -66,19 +59,22 @@ def peak_tflops_of(kind: str) -> float | None:
 
 
 def hardware_of(kind: str) -> Hardware | None:
-    """Each figure reaches the share of its peak that the calibrated H100's does. All ranks get the same answer."""
+    """Each figure reaches the share of its peak that the measured GPU's does. All ranks get the same answer."""
     if (sheet := sheet_of(kind)) is None:
         return None
     usual, is_here = Hardware(), kind == jax.devices()[0].device_kind
     seen = nvlink.joins_all_gpus() if is_here else None
     link = sheet.nvlink_gbps if (sheet.usually_has_nvlink if seen is None else seen) else sheet.pcie_gbps
     hosts = Counter(map(host_of, jax.devices()))
+    measured, its_sheet = CALIBRATIONS[sheet.calibration], _MEASURED[sheet.calibration]
     return Hardware(
-        flops=usual.flops * (sheet.tflops / _CALIBRATED.tflops),
-        memory_bandwidth=usual.memory_bandwidth * (sheet.memory_gbps / _CALIBRATED.memory_gbps),
-        link_bandwidth=usual.link_bandwidth * (link / _CALIBRATED.nvlink_gbps),
-        network_bandwidth=usual.network_bandwidth * (sheet.network_gbps / _CALIBRATED.network_gbps),
+        flops=measured.tflops * 1e12 * (sheet.tflops / its_sheet.tflops),
+        memory_bandwidth=usual.memory_bandwidth * (sheet.memory_gbps / _H100.memory_gbps),
+        link_bandwidth=measured.all_gather.gbps * 1e9 * (link / its_sheet.nvlink_gbps),
+        transfer_latency=measured.all_gather.microseconds * 1e-6,
+        network_bandwidth=usual.network_bandwidth * (sheet.network_gbps / _H100.network_gbps),
         # One host that holds the whole job may also stand for several, in a program that is only compiled.
         gpus_per_host=min(hosts.values()) if is_here and len(hosts) > 1 else max(usual.gpus_per_host, *hosts.values()),
         sms=sheet.sms,
+        calibration=sheet.calibration,
     )

@@ -307,7 +307,7 @@ def test_explain_prices_it_from_a_stated_assumption():
     usual, fast_link = explained(), explained(link_bandwidth=1e14, own_gemm_efficiency=0.5, kernel_latency=0)
     (transfer,) = usual.collectives
     assert (transfer.kind, transfer.axes, transfer.bytes) == ("in-kernel", [TP], 7 * 1024 * 8192 * 2)
-    assert usual.seconds > transfer.seconds == transfer.bytes / 300e9 > transfer.exposed_seconds > 0
+    assert usual.seconds > transfer.seconds == transfer.bytes / 345e9 > transfer.exposed_seconds > 0
     # 160 tiles of 256 x 256 take three waves of 66 clusters.
     assert fast_link.timeline.busy["gemm"] == pytest.approx(math.ceil(160 / 66) * 66 * 2 * 256 * 256 * 8192 / 390e12)
     assert not usual.timeline.unpriced

@@ -22,7 +22,8 @@ def play(text):
 
 def test_a_schedule_priced_by_hand():
     timeline = play(TEXT)
-    gemm, transfer = 3e-6 + 2 * 1024 * 4096**2 / 780e12 * 132 / 116, 35e-6 + 2**23 / 300e9
+    # The GEMM has few rows and lacks four SMs, and the swap has four channels.
+    gemm, transfer = 3e-6 + 2 * 1024 * 4096**2 / 752e12 * 132 / 128, 22e-6 + 2**23 / (4 * 30e9)
     (permute,) = timeline.transfers
     assert (permute.layer, permute.axes, permute.repeats, permute.hidden_behind) == (
         "up/all_gather",
@@ -35,7 +36,12 @@ def test_a_schedule_priced_by_hand():
     assert timeline.unpriced == {"__cudnn$fmha": 1}
 
 
-def two_transfers(second_settings="", processes=(), **figures):
+CONNECTED = {"xla_gpu_collective_permute_connected_components": True}
+OWN_STREAM = '"communication_domain":"COLLECTIVE_COMMUNICATION_DOMAIN_SCALE_UP_FABRIC"'
+PERMUTE_SECONDS = 2 * 345 / 280
+
+
+def two_transfers(second_settings="", processes=(), options=None, **figures):
     lines = f"""HloModule m, is_scheduled=true, num_partitions=16
     ENTRY e () -> f32[] {{
       %x = f32[1000] parameter(0)
@@ -46,22 +52,51 @@ def two_transfers(second_settings="", processes=(), **figures):
       ROOT %b = f32[1000] all-reduce-done(%far)
     }}""".replace("\n    ", "\n")
     free = {"kernel_latency": 0, "transfer_latency": 0, "network_latency": 0, "network_sms": 0}
-    hardware = Hardware(link_bandwidth=2000, network_bandwidth=1000, **free, **figures)
-    return simulate(hlo.parse(lines.splitlines()), hardware, {}, processes)
+    hardware = Hardware(**{"link_bandwidth": 2000, "network_bandwidth": 1000} | free | figures)
+    return simulate(hlo.parse(lines.splitlines()), hardware, {}, processes, options)
 
 
-def test_two_links_work_at_once_only_on_two_streams():
-    own_stream = '"communication_domain":"COLLECTIVE_COMMUNICATION_DOMAIN_SCALE_UP_FABRIC"'
-    assert [(each.crosses_hosts, each.seconds) for each in two_transfers().transfers] == [(True, 4), (False, 2)]
-    assert (two_transfers().seconds, two_transfers(own_stream).seconds) == (4 + 2, 4)
-    assert two_transfers(own_stream, gpus_per_host=16).seconds == 2 + 2
+def test_two_links_work_at_once_only_on_two_streams_with_communicators_that_share_nothing(monkeypatch):
+    far, near = two_transfers().transfers
+    assert (far.crosses_hosts, far.seconds, near.crosses_hosts) == (True, 4, False)
+    assert two_transfers().seconds == two_transfers(OWN_STREAM).seconds == pytest.approx(4 + PERMUTE_SECONDS)
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_nccl_comm_splitting=false")
+    assert (two_transfers().seconds, two_transfers(OWN_STREAM).seconds) == pytest.approx((4 + PERMUTE_SECONDS, 4))
+    assert two_transfers(OWN_STREAM, gpus_per_host=16).seconds == pytest.approx(2 * 345 / 240 + PERMUTE_SECONDS)
 
 
-@pytest.mark.parametrize(("processes", "lost"), [([0] * 16, 0), (range(16), 1), ((), 1)])
-def test_the_copy_engines_free_the_sms_only_within_one_process(processes, lost):
-    settings = '"communication_domain":"SCALE_UP","collectives_mode":"COLLECTIVES_PEER_MEMORY"'
-    timeline = two_transfers(settings, processes=processes, flops=2000, link_sms=66)
-    assert timeline.contention_seconds == pytest.approx(lost)
+def test_a_permute_within_a_host_has_fewer_channels_if_its_communicator_spans_hosts(monkeypatch):
+    def channels(options=None):
+        return 4000 / two_transfers(options=options, link_bandwidth=345e9).transfers[1].seconds / 30e9
+
+    assert (channels(), channels(CONNECTED)) == pytest.approx((2, 4))
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_collective_permute_connected_components")
+    assert channels() == pytest.approx(4)
+
+
+@pytest.mark.parametrize(
+    ("processes", "options", "is_copied"),
+    [
+        ([0] * 16, None, True),
+        ([0] * 8 + [1] * 8, CONNECTED, True),
+        ([0] * 8 + [1] * 8, None, False),
+        (range(16), CONNECTED, False),
+        ((), CONNECTED, False),
+    ],
+)
+def test_the_copy_engines_serve_only_a_communicator_that_one_process_drives(processes, options, is_copied):
+    timeline = two_transfers('"collectives_mode":"COLLECTIVES_PEER_MEMORY"', processes, options, flops=2000)
+    assert timeline.transfers[1].seconds == pytest.approx(2 if is_copied else PERMUTE_SECONDS)
+    assert (timeline.contention_seconds == 0) == is_copied
+
+
+@pytest.mark.parametrize(
+    ("pairs", "kind"),
+    [("{0,1},{1,2},{2,0}", "ring"), ("{0,2},{2,0},{1,3},{3,1}", "swap"), ("{0,1},{2,3}", "one-way")],
+)
+def test_a_permute_is_priced_by_its_pattern(pairs, kind):
+    permute = hlo.Instruction("p", "collective-permute", (), (), f"source_target_pairs={{{pairs}}}")
+    assert groups.kind_of(permute) == f"{kind} permute"
 
 
 def test_a_gemm_that_is_far_shorter_than_the_transfer_beside_it_does_not_hide_it():
@@ -74,7 +109,7 @@ def test_a_gemm_that_is_far_shorter_than_the_transfer_beside_it_does_not_hide_it
     assert slow_link.collectives[0].hidden_behind == ["gemm"]
     with pytest.raises(AssertionError, match="GEMMs hide only 1% of"):
         slow_link.assert_overlapped()
-    with pytest.raises(AssertionError, match="hide only 84% of"):
+    with pytest.raises(AssertionError, match="hide only 55% of"):
         explained().assert_overlapped(max_exposed=1, min_hidden=0.9)
 
 

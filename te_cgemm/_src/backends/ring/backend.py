@@ -30,12 +30,14 @@ class Ring(Backend):
 
     @classmethod
     def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
-        gemm, reorder = sizes.gemm(1), [sizes.copy(sizes.features)] * sizes.in_order
+        reorder = [sizes.copy(sizes.features)] * sizes.in_order
         total = Work((sizes.ranks + 1) * sizes.chunk_bytes(gathered=False))
         if not backward:
-            return sizes.ring([gemm, *reorder], sizes.gathers) + [Step([total])] * (not sizes.gathers)
+            ring = sizes.ring([sizes.output(sizes.rows), *reorder], sizes.gathers)
+            return ring if sizes.gathers else [*ring, Step([total])]
         accumulator = 4 * sizes.hidden * sizes.features
-        term, rounding = gemm._replace(accumulator_traffic=2 * accumulator), Work(1.5 * accumulator)
+        gemm, rounding = sizes.dgrad(sizes.rows), Work(1.5 * accumulator)
+        term = sizes.wgrad(sizes.rows)._replace(accumulator_traffic=2 * accumulator)
         if sizes.gathers:
             rings = [*sizes.ring([gemm, *reorder], True), *sizes.ring([term], False)]
             return [*rings, Step([total, rounding]), sizes.weights_grad]

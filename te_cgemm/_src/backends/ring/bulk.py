@@ -23,12 +23,12 @@ class Bulk(Ring):
 
     @classmethod
     def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
-        whole, rearranging = sizes.gemm(sizes.ranks), [Step([sizes.copy(sizes.ranks * sizes.features)])]
+        wgrad, rearranging = sizes.wgrad(sizes.tokens), [Step([sizes.copy(sizes.ranks * sizes.features)])]
         if sizes.gathers:
-            both = [Step([whole], sizes.collective_bytes(gathered)) for gathered in (True, False)]
+            both = [Step([sizes.dgrad(sizes.tokens)], sizes.collective(True)), Step([wgrad], sizes.collective(False))]
             return [*rearranging * (sizes.has_outer_dim and sizes.in_order), *both, sizes.weights_grad]
-        chunk = [sizes.gemm(1), *[sizes.copy(sizes.features)] * sizes.in_order, sizes.copy(sizes.hidden)]
-        return [*sizes.ring(chunk, True), *rearranging * (not sizes.in_order), Step([whole]), sizes.weights_grad]
+        chunk = [sizes.dgrad(sizes.rows), *[sizes.copy(sizes.features)] * sizes.in_order, sizes.copy(sizes.hidden)]
+        return [*sizes.ring(chunk, True), *rearranging * (not sizes.in_order), Step([wgrad]), sizes.weights_grad]
 
     @classmethod
     def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:

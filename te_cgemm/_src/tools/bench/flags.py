@@ -13,7 +13,7 @@ class BenchFlags:
     backend: Annotated[list[Backend] | None, flag("May be repeated. Default: all.")] = None
     rounds: Annotated[int, flag("Samples of each candidate.", min=1)] = 15
     single_gpu: Annotated[bool, flag("One rank's share of a layer, beside whole GEMMs.", "--single-gpu")] = False
-    link_gbps: Annotated[float | None, flag("The rate of --single-gpu's looped-back link. Default: 300.", min=1)] = None
+    link_gbps: Annotated[float | None, flag("The rate of --single-gpu's looped-back link. Default: 345.", min=1)] = None
     save: Annotated[Path | None, flag("Record the winners here, for TE_CGEMM_WINNERS.")] = None
     memory_budget: Annotated[int | None, flag("The most temporary MiB that a winner may take.", min=1)] = None
     plot: Annotated[Path | None, flag("Draw the timings in this SVG file.")] = None

@@ -30,13 +30,13 @@ class Figures:
 
     tflops: Annotated[float | None, _figure("Of a large 16-bit GEMM.")] = None
     memory_gbps: Annotated[float | None, _figure("GB/s to the GPU's memory.")] = None
-    link_gbps: Annotated[float | None, _figure("GB/s within a host, one way.")] = None
+    link_gbps: Annotated[float | None, _figure("GB/s that a GPU sends in an all-gather within a host.")] = None
     network_gbps: Annotated[float | None, _figure("GB/s from one GPU to other hosts.")] = None
-    transfer_us: Annotated[float | None, _figure("The latency of a transfer within a host.", 0)] = None
+    transfer_us: Annotated[float | None, _figure("The latency of an all-gather within a host.", 0)] = None
     network_us: Annotated[float | None, _figure("The latency of a transfer between hosts.", 0)] = None
     kernel_us: Annotated[float | None, _figure("The latency of a kernel.", 0)] = None
     gpus_per_host: Annotated[int | None, _figure("The GPUs that share the link within a host.", 1)] = None
-    link_sms: Annotated[int | None, _figure("The SMs that a transfer within a host holds.", 0)] = None
+    link_sms: Annotated[int | None, _figure("The SMs that an all-gather within a host holds.", 0)] = None
     network_sms: Annotated[int | None, _figure("The SMs that a transfer between hosts holds.", 0)] = None
 
     def over(self, usual: Hardware | None) -> Hardware | None:

@@ -57,7 +57,7 @@ class Explanation:
     def assumptions(self) -> list[str]:
         h, kinds = self.hardware, {each.kind for each in self.collectives}
         own_gemm = f"A GEMM that makes its own transfer reaches {h.own_gemm_efficiency:.0%} of a plain one's rate."
-        held = f"NCCL holds {h.link_sms} of {h.sms} SMs within a host, and {h.network_sms} between hosts."
+        held = f"NCCL holds {h.link_sms} of {h.sms} SMs for an all-gather, and {h.network_sms} between hosts."
         network = f"A host has {h.gpus_per_host} GPUs, and each sends {h.network_bandwidth / 1e9:g} GB/s to others."
         grouped = f"Routing is even, and a grouped GEMM reaches {h.grouped_gemm_efficiency:.0%} of a plain one's rate."
         applies = {

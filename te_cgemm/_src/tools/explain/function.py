@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from te_cgemm._src.compat.compiling import cudnn_attention_without_cudnn
+from te_cgemm._src.compat.compiling import cudnn_attention_without_cudnn, options_of
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.config.contexts import collectives_off
 from te_cgemm._src.config.hardware import Hardware
@@ -110,7 +110,8 @@ class _Pricing:
         compiled, mesh = lowered.compile(options or None), self.mesh
         processes = [device.process_index for device in mesh.devices.flat] if isinstance(mesh, Mesh) else []
         module = hlo.parse(compiled.as_text().splitlines())
-        timeline = simulate(module, self.hardware, dict(mesh.shape) if mesh else {}, processes)
+        shape = dict(mesh.shape) if mesh else {}
+        timeline = simulate(module, self.hardware, shape, processes, options_of(lowered) | options)
         return Explanation(timeline, self.hardware, memory_of(compiled), device_bytes=memory_bytes(self.offline))
 
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from te_cgemm._src.config.calibration import Collective
 from te_cgemm._src.tools.hlo import Instruction
 
 
 def first_group(collective: Instruction, partitions: int) -> list[int]:
     """The devices of one group. For a permute, those of one cycle."""
-    if pairs := collective.find(r"source_target_pairs=\{((?:\{\d+,\d+\},?)+)"):
-        targets = {int(source): int(target) for source, target in re.findall(r"(\d+),(\d+)", pairs)}
+    if targets := _targets(collective):
         cycle = [min(targets)]
         while (target := targets.pop(cycle[-1], None)) not in (None, cycle[0]):
             cycle.append(int(target or 0))
@@ -26,11 +26,27 @@ def first_group(collective: Instruction, partitions: int) -> list[int]:
     return list(range(partitions))
 
 
+def kind_of(collective: Instruction) -> Collective:
+    """The measured kind that prices it. A broadcast is taken for a one-way permute."""
+    if collective.collective in tuple(Collective):
+        return Collective(collective.collective)
+    targets = _targets(collective)
+    if targets.keys().isdisjoint(targets.values()):
+        return Collective.ONE_WAY_PERMUTE
+    is_swap = all(targets.get(target) == source for source, target in targets.items())
+    return Collective.SWAP_PERMUTE if is_swap else Collective.RING_PERMUTE
+
+
 def axes_of(group: list[int], mesh_shape: Mapping[str, int]) -> list[str]:
     if not mesh_shape or max(group) >= math.prod(mesh_shape.values()):
         return []
     coordinates = np.unravel_index(group, tuple(mesh_shape.values()))
     return [axis for axis, along in zip(mesh_shape, coordinates, strict=True) if len(set(along)) > 1]
+
+
+def _targets(permute: Instruction) -> dict[int, int]:
+    pairs = permute.find(r"source_target_pairs=\{((?:\{\d+,\d+\},?)+)")
+    return {int(source): int(target) for source, target in re.findall(r"(\d+),(\d+)", pairs)}
 
 
 def _mesh_group(described: str) -> list[int]:

@@ -4,22 +4,24 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from te_cgemm._src.backends.base import PASSES
 from te_cgemm._src.backends.marks import OVERFLOW, GroupedMark, Mark, Scope
 from te_cgemm._src.backends.work import OWN_GEMM, Work
 from te_cgemm._src.config.errors import UsageError
-from te_cgemm._src.config.hardware import Hardware, Route, route_of
+from te_cgemm._src.config.hardware import Hardware
+from te_cgemm._src.config.xla import communicators_are_independent, permutes_are_connected
 from te_cgemm._src.selection.cost import Lanes
+from te_cgemm._src.selection.transfers import Endpoints, TransferCost, price_copy, price_transfer
 from te_cgemm._src.tools.explain import groups
 from te_cgemm._src.tools.explain.work import is_free, work_of
 from te_cgemm._src.tools.hlo import Computation, Instruction, Module
 
 IN_KERNEL = "in-kernel"  # The kind of a transfer that a GEMM makes itself.
-_SPREAD_OVER_CARDS = ("all-gather", "all-reduce", "reduce-scatter")
 # XLA queues all collectives on one stream, except those that it has given a domain.
 _OWN_STREAM = r'"communication_domain":"\w*(SCALE_UP)'
-_COPY_ENGINES = r'"collectives_mode":"COLLECTIVES_(PEER|SYMMETRIC)'
+_PERMUTE_MODE = r'"collectives_mode":"COLLECTIVES_(PEER|SYMMETRIC)'
 _TRANSFORMS = re.compile(r"\bjit\([^()]*\)|\w+\(|\)")
 _MERGED = re.compile(r"/\([^:]*:")  # As in "shared/(first:second)".
 _NOT_LAYERS = frozenset({"shard_map", "while", "body", "checkpoint", "rematted_computation", "closed_call", "remat2"})
@@ -86,10 +88,14 @@ class Timeline:
 
 
 def simulate(
-    module: Module, hardware: Hardware, mesh_shape: Mapping[str, int], processes: Sequence[int] = ()
+    module: Module,
+    hardware: Hardware,
+    mesh_shape: Mapping[str, int],
+    processes: Sequence[int] = (),
+    options: Mapping[str, Any] | None = None,
 ) -> Timeline:
-    """`processes` has the one that drives each device, if that is known."""
-    player = _Player(module, hardware, mesh_shape, processes)
+    """`processes` has the one that drives each device, and `options` are the compiler's, where those are known."""
+    player = _Player(module, hardware, mesh_shape, processes, permutes_are_connected(options or {}))
     try:
         player.play(module.computations[module.entry], repeats=1)
         for transfer, _ in player.in_flight.values():
@@ -103,9 +109,15 @@ def simulate(
 
 class _Player:
     def __init__(
-        self, module: Module, hardware: Hardware, mesh_shape: Mapping[str, int], processes: Sequence[int]
+        self,
+        module: Module,
+        hardware: Hardware,
+        mesh_shape: Mapping[str, int],
+        processes: Sequence[int],
+        connected_permutes: bool,
     ) -> None:
         self.module, self.lanes, self.mesh_shape, self.processes = module, Lanes(hardware), mesh_shape, processes
+        self.connected_permutes, self.has_two_streams = connected_permutes, communicators_are_independent()
         self.timeline, self.current = Timeline(), ""
         self.in_flight: dict[str, tuple[Transfer, float]] = {}
 
@@ -156,14 +168,21 @@ class _Player:
         wire = int(
             sum(scope[name].bytes for name in collective.operands) * (1 if kind.startswith("collective") else share)
         )
-        route = route_of(self.lanes.hardware, group, in_pairs=kind not in _SPREAD_OVER_CARDS)
-        if _setting(_COPY_ENGINES, start, collective) and self._one_process_drives(group):
-            route = route._replace(sms=0)
+        cost = self._cost(start, collective, group, wire)
         origin, axes = _origin(collective.op_name or start.op_name), groups.axes_of(group, self.mesh_shape)
-        transfer = Transfer(start.name, kind, *origin, axes, wire, repeats, route.seconds(wire))
-        self._begin(transfer, route, _setting(_OWN_STREAM, start, collective))
+        transfer = Transfer(start.name, kind, *origin, axes, wire, repeats, cost.seconds)
+        self._begin(transfer, cost, _setting(_OWN_STREAM, start, collective) if self.has_two_streams else "")
         if not start.opcode.endswith("-start") or '"is_sync":true' in start.attributes:
             self._wait_for(start.name)
+
+    def _cost(self, start: Instruction, collective: Instruction, group: Sequence[int], wire: int) -> TransferCost:
+        hardware = self.lanes.hardware
+        communicator = group if self.connected_permutes else range(max(self.module.partitions, len(group)))
+        cost = price_transfer(hardware, groups.kind_of(collective), wire, Endpoints(group, len(communicator)))
+        mode = _setting(_PERMUTE_MODE, start, collective) if collective.collective == "collective-permute" else ""
+        if mode and not cost.crosses_hosts and self._one_process_drives(communicator):
+            return price_copy(hardware, wire)
+        return cost
 
     def _one_process_drives(self, group: Sequence[int]) -> bool:
         return max(group) < len(self.processes) and len({self.processes[device] for device in group}) == 1
@@ -172,7 +191,7 @@ class _Player:
         lanes, names = self.lanes, list(self.mesh_shape)
         axes, seconds = [names[i] for i in mark.axes if i < len(names)], mark.sent_bytes / lanes.hardware.link_bandwidth
         transfer = Transfer(call.name, IN_KERNEL, *_origin(call.op_name), axes, mark.sent_bytes, repeats, seconds)
-        ends = self._begin(transfer, Route(False, 0, lanes.hardware.link_bandwidth, sms=0), IN_KERNEL)
+        ends = self._begin(transfer, TransferCost(seconds, sms=0, crosses_hosts=False), IN_KERNEL)
         # XLA lines the ranks up with a kernel of its own. Some tiles run with the link idle, and the rest beside it.
         gemm = Work(work_of(call, scope, self.module).traffic, mark.flops, mark.operand_bits, kind=OWN_GEMM)
         self._run(call.name, gemm, repeats, launches=2)
@@ -186,9 +205,9 @@ class _Player:
         self.timeline.flops[_origin(call.op_name)[0]] += mark.needed_flops * repeats
         self._run(call.name, mark.work, repeats)
 
-    def _begin(self, transfer: Transfer, route: Route, stream: str) -> float:
-        ends, lane = self.lanes.send(transfer.seconds, route, stream), "network" if route.crosses_hosts else "link"
-        transfer.crosses_hosts = route.crosses_hosts
+    def _begin(self, transfer: Transfer, cost: TransferCost, stream: str) -> float:
+        ends, lane = self.lanes.send(cost, stream), "network" if cost.crosses_hosts else "link"
+        transfer.crosses_hosts = cost.crosses_hosts
         self.timeline.transfers.append(transfer)
         self.timeline.spans.append(Span(lane, transfer.kind, transfer.name, ends - transfer.seconds, transfer.seconds))
         self.timeline.busy["link"] += transfer.seconds * transfer.repeats

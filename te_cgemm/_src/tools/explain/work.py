@@ -64,7 +64,7 @@ def _gemm(instruction: Instruction, operands: list[Instruction]) -> Work:
     depth = math.prod(lhs.dims[int(dim)] for dim in re.findall(r"\d+", contracted))
     accumulates = instruction.find(r'"beta":([\d.]+)') not in ("", "0", "0.0")
     traffic = sum(operand.bytes for operand in operands[:2]) + result.bytes * (not accumulates)
-    return Work(traffic, 2 * depth * math.prod(result.dims), lhs.bits, 2 * result.bytes * accumulates)
+    return Work(traffic, 2 * depth * math.prod(result.dims), lhs.bits, 2 * result.bytes * accumulates, k=depth)
 
 
 def _fusion(body: Computation, module: Module) -> Work:
@@ -100,4 +100,5 @@ def _fusion(body: Computation, module: Module) -> Work:
     )
     bits = max((each.operand_bits for each in inner if each.flops), default=16)
     unpriced = next((each.unpriced for each in inner if each.unpriced), "")
-    return Work(traffic, sum(each.flops for each in inner), bits, unpriced=unpriced)
+    k = max((each.k for each in inner), default=0)
+    return Work(traffic, sum(each.flops for each in inner), bits, unpriced=unpriced, k=k)
