@@ -3,6 +3,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from jobs import Jobs, missing
 
+import te_cgemm as te
 from te_cgemm._src.cluster import gpus
 from te_cgemm._src.launch.placement import discover
 
@@ -46,3 +47,10 @@ def jobs(tmp_path_factory):
     started = Jobs(tmp_path_factory.mktemp("j"))  # Short, because launchers put socket files under it.
     yield started
     started.close()
+
+
+@pytest.fixture
+def ring():
+    """The ring has only permutes, so any other collective shows that XLA has resharded something."""
+    with te.use_backend("ring"):
+        yield

@@ -29,15 +29,19 @@ def test_a_toy_backend_in_one_file_shows_up_in_every_command(jobs, monkeypatch):
     case = report("bench", *LAYER, "--rounds", 1)["cases"][1]
     rows = {row["name"]: row for row in case["candidates"]}
     assert rows["toy"]["tunings"][0][0] == {"detours": 0}
-    assert rows["toy forward"]["backends"] == [["toy", "ring"]]
+    assert rows["toy forward"]["backends"] == [["toy", "pipeline"]]
 
     monkeypatch.setitem(backends.LISTED, "toy", "toy_backend:Toy")
     winners.save(jobs.folder / "winners", [winner(case | {"candidates": [rows["toy forward"]]}, None)])
     saved = {"TE_CGEMM_WINNERS": str(jobs.folder / "winners")}
     (layer,) = (explained := report("explain", *LAYER, **saved))["layers"]
-    assert (layer["forward"], layer["backward"], layer["tunings"]) == ("toy", "ring", [{"detours": 0}, {}])
+    assert (layer["forward"], layer["backward"], layer["tunings"]) == (
+        "toy",
+        "pipeline",
+        rows["toy forward"]["tunings"][0],
+    )
     assert "toy" in {each["backend"] for each in explained["collectives"]}
-    assert report("check", *LAYER, **saved)["cases"][-1]["backend"] == "toy/ring"
+    assert report("check", *LAYER, **saved)["cases"][-1]["backend"] == "toy/pipeline"
 
 
 def test_nothing_outside_their_folder_spells_a_backends_name():
@@ -57,7 +61,7 @@ def test_doctor_works_when_jax_does_not(jobs):
     report = json.loads(jobs.run(*CLI, "doctor", "--json", PYTHONPATH=str(jobs.folder)).stdout)
     assert [(each["usable"], "too new" in each["reason"]) for each in report["backends"].values()] == [
         (False, True)
-    ] * 6
+    ] * 7
 
 
 @pytest.fixture

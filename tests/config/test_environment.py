@@ -14,19 +14,19 @@ def test_one_jitted_function_follows_every_change_of_backend(monkeypatch):
     mesh, layer = mesh_of(1, 4), dense_layer(AG)
     step, operands = jax.jit(layer.step), layer.placed(mesh)
 
-    def permutes():
-        return "collective_permute" in step.lower(operands).as_text()
+    def backend():
+        return re.search(r"te_cgemm\.(\w+)\.all_gather", step.lower(operands).as_text(debug_info=True))[1]
 
     with jax.set_mesh(mesh):
-        assert permutes()
+        assert backend() == "pipeline"
         with te.use_backend("xla"):
-            assert not permutes()
+            assert backend() == "xla"
         monkeypatch.setenv("TE_CGEMM_BACKEND", "xla")
-        assert not permutes()
+        assert backend() == "xla"
         with te.use_backend("ring"):
-            assert permutes()
+            assert backend() == "ring"
         monkeypatch.delenv("TE_CGEMM_BACKEND")
-        assert permutes()
+        assert backend() == "pipeline"
 
 
 @pytest.mark.parametrize("variable", [*COMPILED_IN, Variable.JOB_ID])

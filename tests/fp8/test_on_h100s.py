@@ -42,6 +42,7 @@ def assert_all_fp8(found, fewest):
 @pytest.mark.parametrize(
     ("backend", "recipe", "dtype", "precision"),
     [
+        ("pipeline", CURRENT, "bfloat16", None),
         ("ring", CURRENT, "bfloat16", None),
         ("ring-bulk", DELAYED, "float16", None),
         ("xla", CURRENT, "float32", None),
@@ -141,7 +142,7 @@ def test_fp8_halves_the_gathers_and_the_gemms_and_keeps_the_overlap(recipe):
             each.bytes for each in tpsp_transfers(explanation) if each.phase == "forward" and "all_gather" in each.layer
         )
 
-    with te.use_backend("ring"):
+    with te.use_backend("pipeline"):
         wide = explained("layernorm_mlp", "llama3-70b", 1, 8, True)
         with te.autocast(True, recipe):
             narrow = explained("layernorm_mlp", "llama3-70b", 1, 8, True)

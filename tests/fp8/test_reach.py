@@ -107,7 +107,8 @@ def test_layers_that_share_a_gather_act_as_one_layer_with_their_weights_side_by_
         with jax.set_mesh(mesh_of(1, 2)):
             variables = jax.jit(Projections().init)(jax.random.key(0), X) | {"params": kernels}
             ours, (grads, our_dx) = value_and_grads(Projections().apply, variables, X)
-            assert str(jax.make_jaxpr(Projections().apply)(variables, X)).count("ppermute") == 1
+            with te.use_backend("ring"):
+                assert str(jax.make_jaxpr(Projections().apply)(variables, X)).count("ppermute") == 1
     d_kernel = np.hstack([grads["params"][name]["kernel"] for name in kernels])
     assert_all_close((ours, our_dx, d_kernel), (y, dx, expected["params"]))
     for collection in ("fp8_metas", "_overwrite_with_gradient"):

@@ -1,6 +1,7 @@
 """FP8 on every backend and mesh against FP8 on one device. tests/backends/te compares that with Transformer Engine."""
 
 import functools
+import re
 
 import flax.linen as nn
 import jax
@@ -44,12 +45,13 @@ def on_one_device(recipe):
 @pytest.mark.parametrize(
     ("backend", "mesh"),
     [
+        ("pipeline", {"dp": 1, "tpsp": 2, "fsdp": 2}),
         ("ring", {"dp": 2, "tpsp": 4}),
-        ("ring-bulk", {"dp": 1, "tpsp": 2, "fsdp": 2}),
+        pytest.param("ring-bulk", {"dp": 1, "tpsp": 2, "fsdp": 2}, marks=pytest.mark.sweep),
         ("xla", {"dp": 2, "tpsp": 2, "explicit": True}),
         pytest.param("xla-early", {"dp": 2, "tpsp": 2, "fsdp": 2}, marks=pytest.mark.sweep),
     ],
-    ids=["ring", "ring-bulk", "xla", "xla-early"],
+    ids=["pipeline", "ring", "ring-bulk", "xla", "xla-early"],
 )
 def test_results_and_state_do_not_depend_on_the_mesh(recipe, op_set, backend, mesh):
     expected = on_one_device(recipe)
@@ -97,11 +99,12 @@ def test_zeros_stay_zero_and_nan_stays_nan(recipe, op_set):
     assert np.isfinite(y[1]).all()
 
 
-def test_the_ring_carries_fp8_in_the_formats_of_the_recipe():
+@pytest.mark.parametrize("backend", ["pipeline", "ring"])
+def test_the_link_carries_fp8_in_the_formats_of_the_recipe(backend):
     def sent(op_set, fp8_format):
-        with jax.set_mesh(mesh_of(1, 2)):
+        with jax.set_mesh(mesh_of(1, 2)), te.use_backend(backend):
             jaxpr = str(jax.make_jaxpr(lambda: dense_step(op_set, Float8CurrentScaling(fp8_format=fp8_format)))())
-        return {line.split(":")[1].split("[")[0] for line in jaxpr.splitlines() if "= ppermute" in line}
+        return set(re.findall(r":(\w+)\[[^=]*= (?:ppermute|all_gather|reduce_scatter)\[", jaxpr))
 
     assert sent(AG, Format.HYBRID) == {"f8_e4m3fn", "f32"}
     assert sent(RS, Format.HYBRID) == {"f8_e5m2", "f32"}

@@ -34,7 +34,14 @@ def report_of(jobs, *arguments):
 )
 def test_check_passes_on_a_ring_of_four_with_every_backend(jobs, options):
     report = report_of(jobs, "check", "--share-gpus", "--tensor-parallel-size", 4, *SIZES, *options)
-    assert {case["backend"] for case in report["cases"]} >= {"ring", "ring-bulk", "xla", "ring/xla", "xla/ring"}
+    assert {case["backend"] for case in report["cases"]} >= {
+        "pipeline",
+        "ring",
+        "ring-bulk",
+        "xla",
+        "ring/xla",
+        "xla/ring",
+    }
 
 
 @pytest.mark.parametrize("recipe", [None, "Float8CurrentScaling", "DelayedScaling"])
@@ -81,14 +88,14 @@ def test_the_grouped_kernels_on_random_groups(jobs, hopper):
 )
 def test_check_passes_on_a_mixture_of_experts(jobs, options):
     report = report_of(jobs, "check", "--layer", "moe", "--share-gpus", "--expert-parallel-size", 4, *options)
-    assert {case["backend"] for case in report["cases"]} == {"ring", "xla"}
+    assert {case["backend"] for case in report["cases"]} == {"pipeline", "xla"}
 
 
 def test_bench_checks_and_times_every_candidate(jobs):
     report = report_of(jobs, "bench", "--share-gpus", "-n", 2, "--layer", "layernorm_mlp", "--rounds", 2, *SIZES)
     untimed = {row["name"] for row in report["cases"][1]["candidates"] if "seconds" not in row}
     # The last two cannot run on ranks that share a GPU.
-    assert untimed <= {"windowed einsum", "ring on copy engines", "te"} | (
+    assert untimed <= {"windowed einsum", "ring on copy engines", "ring on symmetric memory", "te"} | (
         {"fused"} if gpus.compute_capabilities() != {9.0} else set()
     )
 

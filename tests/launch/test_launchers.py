@@ -9,7 +9,7 @@ from jobs import CLI, RANK_SCRIPT, ROOT, SMALL_CHECK, free_port, missing, progra
 
 pytestmark = pytest.mark.slow
 
-PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", str(ROOT / "tests/ops/on_ranks/test_gemm.py")]
+PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", str(ROOT / "tests/distributed/test_gemm.py")]
 
 
 def by_hand(address, rank):

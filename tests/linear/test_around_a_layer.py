@@ -147,6 +147,7 @@ def test_an_activation_that_needs_the_whole_array_gets_it(name):
 
 
 @pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
+@pytest.mark.usefixtures("ring")
 def test_names_that_leave_the_sequence_whole_add_no_gather(explicit):
     names = {"dot_1_input_axes": (DP, None, None), "dot_2_input_axes": (DP, None, TP)}
     mesh = mesh_of(2, 4, explicit=explicit)

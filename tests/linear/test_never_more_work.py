@@ -125,7 +125,7 @@ def test_flops_bytes_and_gradients_against_plain_jax(case):
     # To save memory, the backward pass gathers the input again, and with FSDP the weights.
     again = sum(each.bytes * each.repeats for each in ours.transfers if each.backend and each.phase == "forward")
     assert ours.link_bytes <= plain.link_bytes + again
-    overlaps = any(each.backend == "ring" for each in ours.transfers)
+    overlaps = any(each.backend == "pipeline" for each in ours.transfers)
     assert overlaps or not case.is_understood
     if not overlaps and replace(case, sizes=(case.sizes[0], 1, case.sizes[2])).is_understood and case.batch > 1:
         assert any(repr(EXTRA) in str(each.message) for each in said)
@@ -141,6 +141,7 @@ def test_a_named_backend_never_falls_back_and_says_what_it_wastes():
     assert {each.backend for each in timeline.transfers} >= {"ring"}
 
 
+@pytest.mark.usefixtures("ring")
 def test_input_axes_tell_a_hook_of_an_extra_axis():
     tokens = {AG: ("rows", TP, None), RS: ("rows", None, TP)}
     hooks = [te.collective_dot_general(each.forward, input_axes=names) for each, names in tokens.items()]

@@ -54,10 +54,11 @@ def ensemble(loss):
         pytest.param("auto", True, jax.jit, marks=pytest.mark.sweep),
         pytest.param("auto", False, batched, marks=pytest.mark.sweep),
         pytest.param("auto", False, ensemble, marks=pytest.mark.sweep),
+        pytest.param("pipeline", False, jax.jit, marks=pytest.mark.sweep),
         pytest.param("ring", False, jax.jit, marks=pytest.mark.sweep),
         pytest.param("xla-early", True, jax.jit, marks=pytest.mark.sweep),
     ],
-    ids=["remat", "explicit", "vmap", "vmap_over_weights", "ring", "xla-early"],
+    ids=["remat", "explicit", "vmap", "vmap_over_weights", "pipeline", "ring", "xla-early"],
 )
 def test_the_gradients_stay_the_same(backend, explicit, around):
     with jax.set_mesh(mesh := mesh_of(2, 2, explicit=explicit)), te.use_backend(backend):
@@ -72,4 +73,4 @@ def test_layers_under_a_transformation_of_their_own_stay_out_and_leak_nothing(in
     with jax.set_mesh(mesh := mesh_of(2, 2)):
         (ours, decisions), (usual, _) = (gradients(Block(each, inner), mesh) for each in (True, False))
     jax.tree.map(lambda a, b: assert_close(a, b, 1e-5), ours, usual)
-    assert {each.backward for each in decisions} == {"ring"}
+    assert {each.backward for each in decisions} == {"pipeline"}

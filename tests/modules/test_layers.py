@@ -73,12 +73,14 @@ def compare(model, mesh, rules=RULES):
 @pytest.mark.parametrize(
     ("scanned", "explicit"), [(False, False), (True, False), (True, True)], ids=["unrolled", "scanned", "explicit"]
 )
+@pytest.mark.usefixtures("ring")
 def test_several_layers(scanned, explicit):
     found = compare(Stack(scanned=scanned), mesh_of(2, 2, explicit=explicit))
     assert found.keys() == OURS_ONLY
     assert found["collective-permute"] in ({10} if scanned else {16, 20})
 
 
+@pytest.mark.usefixtures("ring")
 def test_own_rules_with_tuples_on_a_mesh_with_more_axes():
     mesh = Mesh(np.array(jax.devices()).reshape(1, 2, 2, 2), ("stage", "expert", "replica", "model"))
     rules = (("batch", ("replica", "expert")), ("seq", "model"), ("heads", "model"), ("mlp", "model"), ("embed", None))
@@ -89,6 +91,7 @@ def test_own_rules_with_tuples_on_a_mesh_with_more_axes():
         assert assert_same_step(model.apply, Stack(False, True).apply, mesh, *operands).keys() == OURS_ONLY
 
 
+@pytest.mark.usefixtures("ring")
 def test_fsdp_moves_weights_and_never_activations():
     rules = (("batch", (DP, "fsdp")), ("embed", "fsdp"), *RULES[1:4])
     found = compare(Stack(scanned=True), mesh_of(2, 2, fsdp=2), rules)
@@ -128,6 +131,7 @@ POLICIES = jax.checkpoint_policies
     [POLICIES.dots_saveable, POLICIES.dots_with_no_batch_dims_saveable, POLICIES.save_only_these_names("ffn1", "ffn2")],
     ids=["dots", "dots_with_no_batch_dims", "names"],
 )
+@pytest.mark.usefixtures("ring")
 def test_remat_saves_what_it_saves_without_collectives_and_repeats_no_transfer(policy):
     def rematted(collective):
         layer = te.flax.LayerNormMLP(48, collective_gemm=collective)
@@ -165,6 +169,7 @@ def test_dropout_drops_the_same_entries_with_collectives():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.usefixtures("ring")
 def test_nnx_layers_have_the_parameters_and_results_of_the_linen_ones(name, size, options, collective):
     mesh, twin = mesh_of(2, 2), getattr(te.flax, name)(size, **options)
     with jax.set_mesh(mesh), nn.logical_axis_rules(RULES):

@@ -29,7 +29,7 @@ def test_on_all_four_axes_with_biases_and_a_sequence_that_needs_padding():
     assert received.reshape(2, 2, 2).sum((0, 2)).tolist() == is_chosen.reshape(-1, 2, 4).sum((0, 2)).tolist()
 
 
-@pytest.mark.parametrize("backend", ["ring", pytest.param("xla", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("backend", ["pipeline", pytest.param("xla", marks=pytest.mark.sweep)])
 def test_no_token_is_dropped_when_one_device_gets_all(backend):
     with te.use_backend(backend):
         received, _ = assert_right(favouring(operands((4, 24)), 2, 3), mesh_with(ep=4))

@@ -166,17 +166,25 @@ def test_the_ring_adds_partial_sums_in_float32():
     assert scatter_of_partials([[256], [1], [1], [1], [1], [1], [1], [2]], "ring") == {264}
 
 
-@pytest.mark.parametrize(("backend", "op_set"), [("ring", RS), ("xla", RS), ("xla", NONE)], ids=["ring", "xla", "none"])
+@pytest.mark.parametrize(
+    ("backend", "op_set"),
+    [("pipeline", RS), ("ring", RS), ("xla", RS), ("xla", NONE)],
+    ids=["pipeline", "ring", "xla", "none"],
+)
 def test_all_reduce_in_fp32_keeps_partial_sums_unrounded(backend, op_set, monkeypatch):
     monkeypatch.setenv("NVTE_JAX_ALL_REDUCE_IN_FP32", "1")
     assert scatter_of_partials([[256, 1], [-256, 0]], backend, op_set) == {1}
 
 
 @pytest.mark.parametrize(("setting", "dtype"), [("0", "bf16"), ("1", "f32")])
-def test_all_reduce_in_fp32_widens_every_sum_that_crosses_a_link(setting, dtype, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "sent"),
+    [("pipeline", "[1,3,72]{2,1,0} reduce-scatter("), ("ring", "[2,12,72]{2,1,0} collective-permute(")],
+)
+def test_all_reduce_in_fp32_widens_every_sum_that_crosses_a_link(backend, sent, setting, dtype, monkeypatch):
     monkeypatch.setenv("NVTE_JAX_ALL_REDUCE_IN_FP32", setting)
     mesh, layer = mesh_of(2, 2), dense_layer(RS, dtype="bfloat16")
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), te.use_backend(backend):
         text = jax.jit(layer.step).lower(layer.placed(mesh)).as_text(dialect="hlo")
-    assert f"{dtype}[2,12,72]{{2,1,0}} collective-permute(" in text
+    assert f"{dtype}{sent}" in text
     assert f"{dtype}[24,72]{{1,0}} all-reduce(" in text

@@ -53,10 +53,12 @@ def assert_is_a_ring_with_the_same_results(einsum, subscripts, op_set, explicit=
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.usefixtures("ring")
 def test_any_order_of_operands_and_dims(subscripts, op_set, explicit):
     assert_is_a_ring_with_the_same_results(te.collective_einsum(op_set.forward), subscripts, op_set, explicit)
 
 
+@pytest.mark.usefixtures("ring")
 def test_logical_axes_follow_their_operands_dims_and_say_which_is_which():
     einsum = te.collective_einsum(AG.forward, input_axes=(None, TP, DP), kernel_axes=(TP, None))
     assert_is_a_ring_with_the_same_results(einsum, "fh,hsb->fsb", AG)
@@ -65,6 +67,7 @@ def test_logical_axes_follow_their_operands_dims_and_say_which_is_which():
 @pytest.mark.parametrize(
     ("subscripts", "op_set"), [("hf,bsh->fbs", AG), ("hf,bsf->hbs", RS)], ids=["gather", "scatter"]
 )
+@pytest.mark.usefixtures("ring")
 def test_the_dot_general_hook_with_the_weights_first(subscripts, op_set):
     einsum = partial(jnp.einsum, _dot_general=te.collective_dot_general(op_set.forward))
     assert_is_a_ring_with_the_same_results(einsum, subscripts, op_set)
@@ -79,6 +82,7 @@ def test_the_weights_first_inside_a_shard_map():
     assert_close(y, jnp.einsum("hf,bsh->fbs", kernel, x), 1e-5)
 
 
+@pytest.mark.usefixtures("ring")
 def test_nnx_einsum_layers_share_a_gather_and_out_sharding_is_honoured():
     mesh, einsum = mesh_of(2, 4, explicit=True), te.collective_einsum(AG.forward)
     x, kernel = operands_for("bsh,nhd", AG, mesh)

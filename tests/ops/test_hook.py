@@ -39,6 +39,7 @@ def test_init_needs_no_mesh_and_gives_the_same_parameters_and_metadata():
     jax.tree.map(np.testing.assert_array_equal, stock, hooked)
 
 
+@pytest.mark.usefixtures("ring")
 def test_gate_and_up_share_one_gather():
     mesh, x = mesh_of(2, 4), normal(0, (4, 16, 32))
     variables = jax.jit(Mlp().init)(jax.random.key(0), x)
@@ -48,6 +49,7 @@ def test_gate_and_up_share_one_gather():
     assert found["collective-permute"] in ring_permutes(4, 5, regathers=True)
 
 
+@pytest.mark.usefixtures("ring")
 def test_the_projections_of_attention():
     mesh, x = mesh_of(2, 4), normal(0, (4, 16, 32))
     stock = nn.MultiHeadDotProductAttention(8, qkv_features=64, use_bias=False)
@@ -64,6 +66,7 @@ def test_the_projections_of_attention():
 
 
 @pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
+@pytest.mark.usefixtures("ring")
 def test_nnx_linear_and_linear_general(explicit):
     def model(up, down):
         rngs = nnx.Rngs(0)
@@ -116,6 +119,7 @@ def test_share_gather_refuses_a_layer_that_changes_its_input():
 
 
 @pytest.mark.parametrize("repeats", [1, 2], ids=["split_inside_heads", "heads_repeated"])
+@pytest.mark.usefixtures("ring")
 def test_grouped_query_attention_with_fewer_kv_heads_than_devices(repeats):
     def attention(op_set):
         def apply(kernels, x):

@@ -52,7 +52,9 @@ def test_any_mesh_shape_and_dtype_matches_the_oracle(data):
         zero_centered_gamma=data.draw(st.booleans()),
         transpose_batch_sequence=data.draw(st.booleans()),
     )
-    layer.verify(mesh_of(dp, tpsp, explicit=data.draw(st.booleans())), data.draw(st.sampled_from(["ring", "xla"])))
+    layer.verify(
+        mesh_of(dp, tpsp, explicit=data.draw(st.booleans())), data.draw(st.sampled_from(["pipeline", "ring", "xla"]))
+    )
 
 
 def test_padding_stays_out_of_the_gradients():

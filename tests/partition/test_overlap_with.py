@@ -59,7 +59,7 @@ def assert_same(actual, expected):
 def test_the_loss_and_all_gradients_stay_the_same(explicit, fsdp, options):
     mesh = mesh_of(2, 2, fsdp=fsdp, explicit=explicit)
     operands = placed(stack(True, **options), mesh)
-    with jax.set_mesh(mesh), te.use_backend("ring-bulk"):
+    with jax.set_mesh(mesh), te.use_backend("pipeline"):
         ours, usual = (jax.jit(jax.value_and_grad(loss_of(stack(each, **options)), (0, 1))) for each in (True, False))
         assert_same(ours(*operands), usual(*operands))
 

@@ -60,10 +60,11 @@ def test_a_gemm_lacks_a_transfers_sms_while_that_lasts():
     assert seconds_of([Step([COPY], gather(1))], hardware, HOST) == 4
 
 
-@pytest.mark.parametrize(("hides", "seconds"), [(False, 12 + 8), (True, 8 + 6)])
-def test_a_sum_over_dp_hides_only_where_xla_lets_it(hides, seconds):
+@pytest.mark.parametrize(("hides", "peer", "is_hidden"), [(False, 1, False), (True, 1, True), (True, 8, False)])
+def test_a_sum_over_dp_hides_only_within_a_host_and_where_it_is_fenced_with_a_gemm(hides, peer, is_hidden):
     steps = [Step([], weights_grad=4), Step([GEMM], hides_sum=hides), Step([GEMM])]
-    assert seconds_of(steps, SLOW, HOST, Sums(Endpoints((0, 8), 16), share=0.25)) == seconds
+    sums = Sums(Endpoints((0, peer), 16), share=0.25)
+    assert seconds_of(steps, SLOW, HOST, sums) == 12 + (0 if is_hidden else sums.cost(SLOW, 4).seconds)
 
 
 def test_figures_that_leave_no_sm_are_refused():

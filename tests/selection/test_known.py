@@ -46,8 +46,8 @@ def test_each_gpu_has_its_own_figures(kind, tflops, link_gbps):
 
 
 def test_the_choice_follows_the_device():
-    # An A100's GEMMs are long enough to hide the ring's transfers, and an H100's are not.
-    assert [traced_on(kind, tpsp=4)[0].forward for kind in (H100, "NVIDIA A100-SXM4-80GB")] == ["xla", "ring"]
+    # An A100's GEMMs are long enough to hide the pieces' transfers, and an H100's are not.
+    assert [traced_on(kind, tokens=4096)[0].forward for kind in (H100, "NVIDIA A100-SXM4-80GB")] == ["xla", "pipeline"]
 
 
 @pytest.mark.parametrize("kind", ["NVIDIA L40S", "NVIDIA GH200 480GB", f"{H100} MIG 3g.40gb", "AMD Instinct MI300X"])
@@ -66,7 +66,7 @@ def test_a_layer_that_is_left_to_xla_keeps_its_results_and_its_layout(name, expl
     mesh = mesh_of(2, 4, explicit=explicit)
     monkeypatch.setattr(choice, "kind_of", lambda mesh: "NVIDIA L40S")
     compiled = layer.verify(mesh, "auto")
-    assert "collective-permute" not in collectives_in(compiled, lambda op_name: "te_cgemm" in op_name)
+    assert not collectives_in(compiled, lambda op_name: "te_cgemm" in op_name)
     wanted = jax.P(DP, None, TP) if name == "all_gather" else jax.P(DP, TP)
     assert compiled.output_shardings["output"].is_equivalent_to(jax.NamedSharding(mesh, wanted), 3)
 

@@ -32,7 +32,10 @@ def decision(text, path, monkeypatch):
 
 def test_auto_follows_a_winner_of_this_hardware_only(tmp_path, monkeypatch):
     assert decision("\ufeff" + FORMAT_1, tmp_path / "ours", monkeypatch) == ("xla", "ring-bulk")
-    assert decision(FORMAT_1.replace("cpu", "NVIDIA A100"), tmp_path / "theirs", monkeypatch) == ("ring", "ring")
+    assert decision(FORMAT_1.replace("cpu", "NVIDIA A100"), tmp_path / "theirs", monkeypatch) == (
+        "pipeline",
+        "pipeline",
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,6 +48,9 @@ def test_auto_follows_a_winner_of_this_hardware_only(tmp_path, monkeypatch):
         (tuned("fused", {"stages": 8}), "entry 1: 8 stages of 256 tokens do not fit"),
         (tuned("fused", {"warps": 4}), "has no setting 'warps'"),
         (tuned("ring", {"stages": 3}), "ring has no settings"),
+        (tuned("pipeline", {"stages": 3}), "pipeline has no setting 'stages'"),
+        (tuned("pipeline", {"pieces": 0}), "pieces is 0, and must be a whole number from 1 to 16"),
+        (tuned("pipeline", {"first": "33"}), "first is '33'"),
     ],
     ids=[
         "cut_short",
@@ -54,6 +60,9 @@ def test_auto_follows_a_winner_of_this_hardware_only(tmp_path, monkeypatch):
         "tiles_too_large",
         "unknown_setting",
         "settings_for_the_ring",
+        "unknown_cut",
+        "no_pieces",
+        "size_as_text",
     ],
 )
 def test_a_bad_file_is_an_error_and_is_not_overwritten(tmp_path, monkeypatch, text, message):
@@ -66,7 +75,7 @@ def test_a_bad_file_is_an_error_and_is_not_overwritten(tmp_path, monkeypatch, te
 
 def test_a_saved_winner_that_cannot_run_here_gives_a_warning(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="not fused, because .*its peers would be interpreted"):
-        assert decision(tuned("fused", {"stages": 4}), tmp_path / "ours", monkeypatch) == ("ring", "ring")
+        assert decision(tuned("fused", {"stages": 4}), tmp_path / "ours", monkeypatch) == ("pipeline", "pipeline")
 
 
 def test_saving_replaces_the_same_call_and_keeps_others(tmp_path):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from te_cgemm._src.backends.links import Links
+from te_cgemm._src.backends.pipeline.backend import Pipeline
 from te_cgemm._src.backends.ring.backend import Ring
 from te_cgemm._src.linear import collective, rule
 from te_cgemm._src.moe import rule as moe_rule
@@ -36,6 +37,25 @@ def negated_gradient(patch):
 
 def chunks_swapped(patch):
     _wrap(patch, Ring, "owner", lambda owner, *_: jnp.where(owner < 2, 1 - owner, owner))
+
+
+def pieces_swapped(patch):
+    """The first and the last piece of a narrow value change places."""
+    _wrap(patch, Pipeline, "_cut_narrow", lambda pieces, *_: (pieces[-1], *pieces[1:-1], pieces[0]))
+
+
+def pieces_in_place_of_ranks(patch):
+    """The gathered pieces are joined as they came, and not rank by rank."""
+
+    def joined(self, pieces, outer):
+        return (jnp.concatenate([piece.reshape(outer, -1, piece.shape[2]) for piece in pieces], axis=1),)
+
+    patch.setattr(Pipeline, "_joined", joined)
+
+
+def wgrad_of_the_last_piece_only(patch):
+    accumulate = Pipeline._accumulate
+    patch.setattr(Pipeline, "_accumulate", lambda self, total, x, dy: accumulate(self, None, x, dy))
 
 
 def partial_sum_dropped(patch):

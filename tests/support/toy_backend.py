@@ -24,7 +24,7 @@ class Toy(Xla):
         return ["toys are never float16; use another dtype"] * (call.plan.dtype == "float16")
 
     @classmethod
-    def tunings(cls, mesh):
+    def tunings(cls, mesh, sizes, backward):
         return [(("detours", 300),), (("detours", 0),)]
 
     @classmethod

@@ -9,10 +9,12 @@ if TYPE_CHECKING:
 
 AUTO = "auto"
 PLAIN = "xla"  # It hides nothing, and is what the others must beat.
-PORTABLE = "ring"  # It runs on any device, and is what `auto` takes on a CPU.
+PORTABLE = "pipeline"  # It runs on any device, and is what `auto` takes on a CPU.
+RING = "ring"
 LEFT_TO_XLA = "left to XLA"  # How the reason begins for a call that gets no backend at all.
 LISTED = {
-    PORTABLE: f"{__name__}.ring.backend:Ring",
+    PORTABLE: f"{__name__}.pipeline.backend:Pipeline",
+    RING: f"{__name__}.ring.backend:Ring",
     "ring-bulk": f"{__name__}.ring.bulk:Bulk",
     PLAIN: f"{__name__}.xla:Xla",
     "xla-early": f"{__name__}.early:Early",

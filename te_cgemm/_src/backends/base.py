@@ -9,7 +9,7 @@ With t devices in the group, and the token dims flattened around the sequence:
 | weights | [contracted, produced]     |
 
 A wide value is a tuple. One entry holds all tokens in order. Between the two GEMMs of an MLP the order does not
-matter, so the ring leaves it as its t chunks.
+matter, so the ring leaves it as its t chunks, and the pipeline as its pieces.
 """
 
 import abc
@@ -21,6 +21,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from te_cgemm._src.backends.fences import after
 from te_cgemm._src.backends.gemms import Gemms
 from te_cgemm._src.backends.links import Links
 from te_cgemm._src.backends.work import Sizes, Step
@@ -35,13 +36,6 @@ Footprint = Mapping[str, int]  # The fewest of each collective below, or of the 
 GATHERS, SCATTERS, PERMUTES = "all-gathers", "reduce-scatters", "permutes"
 PASSES: tuple[str, ...] = ("forward", "backward")
 LEFT_OUT, LOOPED_BACK = "left out", "looped back"
-
-
-def after(value: Any, event: Any) -> Any:
-    """`value`, but not before `event` is ready. XLA drops from a lone barrier what is not read after it."""
-    for _ in range(0 if event is None else 2):
-        value, _ = jax.lax.optimization_barrier((value, event))
-    return value
 
 
 @dataclass(frozen=True)
@@ -62,9 +56,8 @@ class Backend(abc.ABC):
     """A layer's forward product for each collective, and the two gradients of each."""
 
     name: ClassVar[str]
-    needs_order: ClassVar[bool] = False  # It cannot take a wide value in chunks.
+    cuts_wide_into: ClassVar[str] = ""  # The parts in which it can also take a wide value, if there are any.
     keeps_gather: ClassVar[bool] = False  # XLA may reuse its forward gather in the backward pass.
-    sums_itself: ClassVar[bool] = False  # It returns the weights' gradient as `summed` gives it.
     applies_scales: ClassVar[bool] = False  # Those of `Gemms.factors`, to the output and the input's gradient.
     # Those for which `auto` weighs it against the others, by its `steps`.
     modelled_passes: ClassVar[tuple[str, ...]] = ()
@@ -125,8 +118,8 @@ class Backend(abc.ABC):
         return None
 
     @classmethod
-    def tunings(cls, mesh: AnyMesh) -> Sequence[Tuning]:
-        """What `bench` tries for each pass, the default first."""
+    def tunings(cls, mesh: AnyMesh, sizes: Sizes, backward: bool) -> Sequence[Tuning]:
+        """What `bench` tries for a pass, and the model too if it knows this backend. The usual one comes first."""
         return [()]
 
     @classmethod
@@ -136,13 +129,13 @@ class Backend(abc.ABC):
             raise ValueError(f"the backend {cls.name} has no settings")
 
     @classmethod
-    def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
+    def steps(cls, sizes: Sizes, tuning: Tuning, backward: bool, reuses_gather: bool) -> list[Step]:
         """What one of its `modelled_passes` does, for the cost model."""
         raise NotImplementedError
 
     @classmethod
     @abc.abstractmethod
-    def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
+    def footprint(cls, mesh: AnyMesh, size: int, tuning: Tuning, gathers: bool, backward: bool) -> Footprint:
         """What a compiled pass holds, in a group of `size`. It holds no collective that is not named."""
 
     @abc.abstractmethod
@@ -156,6 +149,17 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def gemm_scatter_grads(self, x: Wide, weights: jax.Array, dy: jax.Array) -> tuple[Wide, jax.Array]: ...
+
+    def sums_itself(self, gathers: bool) -> bool:
+        """Whether it returns the weights' gradient of this kind of product as `summed` gives it."""
+        return False
+
+    def beside_sum(self, d_weights: jax.Array, dy: jax.Array, weights: jax.Array, dtype: Any) -> tuple[jax.Array, Any]:
+        """The input's gradient, and the weights' summed over DP beside that GEMM."""
+        d_weights, dy = jax.lax.optimization_barrier((d_weights, dy))
+        sums, dx = self.summed(d_weights), self.gemms.input_grad(dy, weights, dtype)
+        # The sum must be over before the next transfer, or XLA moves it behind that.
+        return after(dx, sums), sums
 
     def finished(self, role: str, sums: Any, dtype: Any) -> Any:
         """The output or the input's gradient, from what it computed for "x" or "dgrad"."""

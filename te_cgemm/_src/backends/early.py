@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.lax import optimization_barrier as fence
 
-from te_cgemm._src.backends.base import Wide, after
+from te_cgemm._src.backends.base import Tuning, Wide
 from te_cgemm._src.backends.work import Sizes, Step
 from te_cgemm._src.backends.xla import Xla
 
@@ -19,10 +18,9 @@ from te_cgemm._src.backends.xla import Xla
 class Early(Xla):
     name = "xla-early"
     modelled_passes = ("backward",)
-    sums_itself = True
 
     @classmethod
-    def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
+    def steps(cls, sizes: Sizes, tuning: Tuning, backward: bool, reuses_gather: bool) -> list[Step]:
         gather, scatter = (Step([], sizes.collective(gathered)) for gathered in (True, False))
         transpose, tokens = cls.transpose(sizes), sizes.tokens
         gemms = [Step([sizes.wgrad(tokens)]), sizes.weights_grad, Step([sizes.dgrad(tokens)], hides_sum=True)]
@@ -31,20 +29,17 @@ class Early(Xla):
         regather = [] if reuses_gather else [gather, transpose]
         return [*regather, *gemms, scatter, transpose]
 
+    def sums_itself(self, gathers: bool) -> bool:
+        return True
+
     def gather_gemm_grads(self, x: jax.Array, weights: jax.Array, dy: Wide) -> tuple[jax.Array, Any]:
         stacked = self._arranged(dy[0])
         d_weights = self.gemms.weights_grad(self.links.gather(x, self._dim), stacked, self.partial_dtype)
-        partial, sums = self._beside_sum(d_weights, stacked, weights, self.partial_dtype)
+        partial, sums = self.beside_sum(d_weights, stacked, weights, self.partial_dtype)
         return self.links.scatter(partial, self._dim).astype(self.plan.dtype), sums
 
     def gemm_scatter_grads(self, x: Wide, weights: jax.Array, dy: jax.Array) -> tuple[Wide, Any]:
         dy = self.links.gather(dy, self._dim)
         d_weights = self.gemms.weights_grad(self._arranged(x[0]), dy, self.partial_dtype)
-        dx, sums = self._beside_sum(d_weights, dy, weights, self.plan.dtype)
+        dx, sums = self.beside_sum(d_weights, dy, weights, self.plan.dtype)
         return (self._restored(dx),), sums
-
-    def _beside_sum(self, d_weights: jax.Array, dy: jax.Array, weights: jax.Array, dtype: Any) -> tuple[jax.Array, Any]:
-        d_weights, dy = fence((d_weights, dy))
-        sums, dx = self.summed(d_weights), self.gemms.input_grad(dy, weights, dtype)
-        # The sum must be over before the next transfer, or XLA moves it behind that.
-        return after(dx, sums), sums

@@ -1,10 +1,12 @@
 """The transfers that backends make within a TPSP group."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 
+from te_cgemm._src.backends.fences import after
 from te_cgemm._src.compat.variance import reduce_scatter
 from te_cgemm._src.partition.plan import Group
 
@@ -58,7 +60,7 @@ class ImaginedLinks(Links):
     """Those of a rank that runs alone. Every transfer is over at once, and brings an array that already exists."""
 
     own_rank: jax.Array
-    gathered: jax.Array
+    array_of: Callable[[tuple[int, ...]], jax.Array]  # From its shape.
     bandwidth: float  # For a backend that makes its own transfers to hold them to.
 
     def rank(self) -> jax.Array:
@@ -68,9 +70,11 @@ class ImaginedLinks(Links):
         return chunk
 
     def gather(self, chunk: jax.Array, dim: int) -> jax.Array:
-        return self.gathered.reshape(
-            [length * self.group.size if d == dim else length for d, length in enumerate(chunk.shape)]
-        )
+        return self._arrival(chunk, dim, chunk.shape[dim] * self.group.size)
 
     def scatter(self, partial: jax.Array, dim: int) -> jax.Array:
-        return partial
+        return self._arrival(partial, dim, partial.shape[dim] // self.group.size)
+
+    def _arrival(self, sent: jax.Array, dim: int, length: int) -> jax.Array:
+        """It waits for what was sent, so that XLA must still compute that."""
+        return after(self.array_of((*sent.shape[:dim], length, *sent.shape[dim + 1 :])), sent)

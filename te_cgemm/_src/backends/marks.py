@@ -8,6 +8,7 @@ import jax
 from te_cgemm._src.backends.work import GROUPED_GEMM, Work
 
 OVERFLOW = "te_cgemm_overflow"  # Names a loop that makes no trip unless routing is uneven.
+BESIDE_GEMM = "te_cgemm_beside_gemm"  # Names a collective on one piece that the GEMM of another should hide.
 _GROUPED = re.compile(r"te_cgemm_grouped_(\d+)_(\d+)_(\d+)_(\d+)")
 _NAME = re.compile(r"te_cgemm_work((?:_\d+){5,})")
 _SCOPE = re.compile(r"te_cgemm\.([\w-]+)\.(\w+)\.(forward|backward|routing)")

@@ -38,6 +38,7 @@ class Step(NamedTuple):
     send: Send | None = None
     weights_grad: int = 0  # The bytes of one that is complete after this step, but for its sum over DP.
     hides_sum: bool = False  # That sum runs beside this step.
+    fuses: bool = False  # It is a copy that XLA merges into an elementwise kernel next to the layer, if there is one.
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,15 @@ class Sizes:
     has_outer_dim: bool
     in_order: bool
     in_fp8: bool = False  # Operands and gathers then take one byte an entry. Partial sums do not.
+    first_features: int = 0  # Those of the call's first product, which in an MLP comes before this one.
 
     @staticmethod
     def of(plan: Plan, weights: Sequence[WeightsPlan], in_order: bool, in_fp8: bool = False) -> "Sizes":
         shard = plan.narrow_shard
         has_outer_dim = math.prod(shard[: plan.tokens.sequence_dim]) > 1 and len(plan.products) == 1  # An MLP has none.
         sizes = (plan.group.size, math.prod(shard), *plan.local_widths(weights), plan.dtype.itemsize)
-        return Sizes(weights[0].op.is_all_gather, *sizes, has_outer_dim, in_order, in_fp8)
+        _, first_features = plan.local_widths(plan.products[0])
+        return Sizes(weights[0].op.is_all_gather, *sizes, has_outer_dim, in_order, in_fp8, first_features)
 
     @property
     def tokens(self) -> int:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import jax
 from jax.lax import optimization_barrier as fence
 
-from te_cgemm._src.backends.base import GATHERS, PASSES, SCATTERS, Backend, Footprint, Wide, after
+from te_cgemm._src.backends.base import GATHERS, PASSES, SCATTERS, Backend, Footprint, Tuning, Wide
+from te_cgemm._src.backends.fences import after
 from te_cgemm._src.backends.work import Sizes, Step
 from te_cgemm._src.partition.mesh import AnyMesh
 
@@ -14,12 +15,11 @@ from te_cgemm._src.partition.mesh import AnyMesh
 class Xla(Backend):
     name = "xla"
     exchange_pieces = (1,)
-    needs_order = True
     keeps_gather = True
     modelled_passes = PASSES
 
     @classmethod
-    def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
+    def steps(cls, sizes: Sizes, tuning: Tuning, backward: bool, reuses_gather: bool) -> list[Step]:
         gather, scatter = (Step([], sizes.collective(gathered)) for gathered in (True, False))
         transpose, tokens = cls.transpose(sizes), sizes.tokens
         if not backward:
@@ -32,11 +32,12 @@ class Xla(Backend):
 
     @staticmethod
     def transpose(sizes: Sizes) -> Step:
-        """It puts the sequence outermost for a collective."""
-        return Step([sizes.copy(sizes.ranks * min(sizes.hidden, sizes.features))] if sizes.has_outer_dim else [])
+        """It puts the sequence outermost for a collective. That of the wide value lies at the layer's edge."""
+        copies = [sizes.copy(sizes.ranks * min(sizes.hidden, sizes.features))] if sizes.has_outer_dim else []
+        return Step(copies, fuses=sizes.features <= sizes.hidden)
 
     @classmethod
-    def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
+    def footprint(cls, mesh: AnyMesh, size: int, tuning: Tuning, gathers: bool, backward: bool) -> Footprint:
         return {GATHERS: 1, SCATTERS: 1} if gathers and backward else {GATHERS if gathers != backward else SCATTERS: 1}
 
     def gather_gemm(self, x: jax.Array, weights: jax.Array, in_order: bool) -> Wide:
@@ -59,22 +60,32 @@ class Xla(Backend):
         """A collective along dim 1 transposes the narrow activation. Along dim 0 we transpose the wide one instead."""
         first = self.plan.weights[0].op
         hidden, features = self.plan.local_widths([weight for weight in self.plan.weights if weight.op == first])
-        return int(hidden <= features)
+        return int(hidden < features)
 
     def _arranged(self, wide: jax.Array) -> jax.Array:
         return wide if self._dim else by_rank(wide, self.plan.group.size)
 
     def _restored(self, wide: jax.Array) -> jax.Array:
-        if self._dim:
-            return wide
-        size, (_, rows, features) = self.plan.group.size, wide.shape
-        return wide.reshape(size, -1, rows, features).swapaxes(0, 1).reshape(-1, size * rows, features)
+        return wide if self._dim else in_token_order(wide, self.plan.group.size)
 
 
 def by_rank(wide: jax.Array, size: int) -> jax.Array:
     """[t * outer, rows, features], the order of a collective along dim 0."""
     outer, _, features = wide.shape
     return wide.reshape(outer, size, -1, features).swapaxes(0, 1).reshape(size * outer, -1, features)
+
+
+def in_token_order(wide: jax.Array, size: int) -> jax.Array:
+    """The inverse of `by_rank`."""
+    _, rows, features = wide.shape
+    return wide.reshape(size, -1, rows, features).swapaxes(0, 1).reshape(-1, size * rows, features)
+
+
+def steps_beside_collectives(sizes: Sizes) -> list[Step]:
+    """What `grads_beside_collectives` does, after the copy that orders its operands by rank."""
+    dgrad = Step([sizes.dgrad(sizes.tokens)], sizes.collective(gathered=True))
+    wgrad = Step([sizes.wgrad(sizes.tokens)], sizes.collective(gathered=False))
+    return [Xla.transpose(sizes), dgrad, wgrad, sizes.weights_grad]
 
 
 def grads_beside_collectives(

@@ -17,7 +17,6 @@ recipe = Followed("quantize.helper", "_GLOBAL_RECIPE")  # Read it through `fp8.r
 backend = jax.make_user_context(None)  # A name, or a backend and its tuning for each pass of each product.
 decision_log = jax.make_user_context(None)
 collectives_off = jax.make_user_context(False)  # For the baseline that `explain` compares with.
-link_is_shared = jax.make_user_context(False)  # With the FSDP transfers that `overlap_with` has started.
 
 environment.follow_compiled_in(jax.make_user_context(None).set_global)
 

@@ -12,7 +12,7 @@ Options = dict[str, Any]
 _TWO_STREAMS = {"xla_gpu_collective_domain_assignment": "scale_up_fabric"}
 _SPLITTING = "xla_gpu_enable_nccl_comm_splitting"
 # A permute's communicator is otherwise the whole job, and peers across the network cost each send most of its channels.
-_CONNECTED = "xla_gpu_collective_permute_connected_components"
+CONNECTED = "xla_gpu_collective_permute_connected_components"
 _PERMUTE_MODE = "xla_gpu_collective_permute_mode"
 # Pipelining moves a scanned layer's FSDP collectives into its neighbours. JAX 0.11 renamed its options.
 _PIPELINED = ("all_gather", "reduce_scatter", "all_reduce")
@@ -28,6 +28,8 @@ _MERGED_GATHERS: Options = {
 }
 # XLA copies directly only if one process drives all devices of a permute's communicator.
 COPY_ENGINES: Options = {_PERMUTE_MODE: "COLLECTIVES_PEER_MEMORY"}
+# It needs NCCL 2.29, and is not known to work across processes.
+SYMMETRIC_MEMORY: Options = {_PERMUTE_MODE: "COLLECTIVES_SYMMETRIC_MEMORY"}
 _TWO_AT_ONCE: Options = {
     "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
     "xla_gpu_experimental_parallel_scale_up_collective_overlap_limit": 2,
@@ -51,7 +53,7 @@ def compiler_options(*, fsdp: bool = False, copy_engines: bool = False) -> dict[
     options = dict(_RECOMMENDED)
     has_two_streams = communicators_are_independent() and _accepted(_TWO_STREAMS)
     if splits_permutes_safely():
-        options[_CONNECTED] = True
+        options[CONNECTED] = True
     if has_two_streams:
         options |= _TWO_STREAMS
     if fsdp:
@@ -76,7 +78,7 @@ def communicators_are_independent() -> bool:
 
 def permutes_are_connected(options: Mapping[str, Any]) -> bool:
     """Whether a permute's communicator has only the devices that send to each other, given a program's options."""
-    return _is_on({**xla_flags(), **options}.get(_CONNECTED, False))
+    return _is_on({**xla_flags(), **options}.get(CONNECTED, False))
 
 
 def _is_on(value: Any) -> bool:

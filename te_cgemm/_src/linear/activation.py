@@ -67,16 +67,11 @@ class Activation:
 
     def __call__(self, stacked: jax.Array) -> jax.Array:
         """[..., len(functions) * features] to [..., features], in float32 inside."""
-        return jax.checkpoint(self.without_remat)(stacked)
-
-    def between_casts(self, stacked: jax.Array) -> jax.Array:
-        """The same for FP8. Remat fences a factor of one in place of the input, which XLA can then scale in passing."""
-        apply = jax.checkpoint(lambda h, one: self.without_remat(h * one), prevent_cse=(False, True))
-        return apply(stacked, jnp.ones((), stacked.dtype))
+        return _with_remat(self.without_remat, stacked)
 
     def of_stacked_dim(self, stacked: jax.Array) -> jax.Array:
         """[..., len(functions), features] to [..., features]. A sharded last dim stays sharded."""
-        return jax.checkpoint(lambda h: self._multiply(jnp.unstack(h, axis=-2)))(stacked)
+        return _with_remat(lambda h: self._multiply(jnp.unstack(h, axis=-2)), stacked)
 
     def without_remat(self, stacked: jax.Array) -> jax.Array:
         return self._multiply(jnp.split(stacked, len(self.functions), axis=-1))
@@ -90,3 +85,10 @@ class Activation:
         if callable(function):
             return function(x)
         return _FUNCTIONS[function](x, self.clamp) if function in _FUNCTIONS else getattr(jax.nn, function)(x)
+
+
+def _with_remat(function: Function, x: jax.Array) -> jax.Array:
+    """Remat fences a factor of one in place of `x`. XLA then need not copy `x` to fence it, and can slice or scale it
+    in passing."""
+    apply = jax.checkpoint(lambda h, one: function(h * one), prevent_cse=(False, True))
+    return apply(x, jnp.ones((), x.dtype))

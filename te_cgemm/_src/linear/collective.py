@@ -11,14 +11,16 @@ from jax.ad_checkpoint import checkpoint_name
 from te_cgemm._src.fp8.limits import require_blocks_in_shards
 from te_cgemm._src.fp8.uses import shared
 from te_cgemm._src.linear.activation import Activation, Function
+from te_cgemm._src.linear.manual import map_remaining_axes
 from te_cgemm._src.linear.projection import Projection
 from te_cgemm._src.linear.relay import Relay, relay_for
 from te_cgemm._src.linear.rule import Product, multiply
-from te_cgemm._src.linear.sharded import Biases, Quantizers, Results, add_bias, run_on_shards
-from te_cgemm._src.partition.layout import constrain, impose, without
+from te_cgemm._src.linear.sharded import Biases, Quantizers, Results, add_bias, run_on_shards, spec_within
+from te_cgemm._src.partition.layout import constrain, dividing, impose, retype, without
 from te_cgemm._src.partition.plan import Plan
 from te_cgemm._src.partition.weights import Weights, split_features
 from te_cgemm._src.selection.choice import Strategy, choose
+from te_cgemm._src.selection.known import crosses_hosts
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,17 @@ class Joint:
         inner = self.activation.of_stacked_dim(checkpoint_name(stacked, self.name))
         return self.dropout(inner) if self.dropout else inner
 
+    def on_shards(self, stacked: jax.Array, plan: Plan) -> jax.Array:
+        """Between two plain dots. Unless both of its sides keep their layouts, XLA may gather the weights instead."""
+        layout = dividing(plan.output_layout(plan.weights[0]), stacked.shape, plan.mesh)
+        in_spec, out_spec = spec_within(plan, layout), spec_within(plan, (*layout[:-2], layout[-1]))
+
+        def activate(shard: jax.Array) -> jax.Array:
+            return self.activation(shard.reshape(*shard.shape[:-2], -1))
+
+        stacked = retype(checkpoint_name(stacked, self.name), layout, plan.mesh)
+        return map_remaining_axes(plan, activate, (in_spec,), out_spec)(stacked)
+
 
 def run(
     plan: Plan,
@@ -49,7 +62,7 @@ def run(
     mesh, quantizers, last = plan.mesh, [each.quantizers for each in projections], plan.products[-1]
     require_blocks_in_shards(plan, quantizers)
     relay = relay_for(plan, (x, [(each.weights, each.bias) for each in projections]))
-    plan = replace(plan, in_relay=bool(relay))
+    plan = replace(plan, in_relay=bool(relay), dp_crosses_hosts=crosses_hosts(plan.dp_axes, mesh))
     # A plain dot has no part in a relay, no use for gathered weights, and no place in a user's shard_map.
     is_bound = relay or mesh.manual_axes or any(quantizers)
     is_bound = is_bound or any(each.weights.gathered is not None for each in projections)
@@ -101,7 +114,7 @@ def _collective(strategies: tuple[Strategy, ...], joint: Joint | None, *operands
             value = tuple(checkpoint_name(add_bias(each, biases[0]), joint.name) for each in value)
             # The rule does not save its result. FP8 saves a small copy, and a user's function may hold parameters.
             if quantizers[1] or any(map(callable, joint.activation.functions)):
-                value = tuple(map(joint.activation.between_casts if quantizers[1] else joint.activation, value))
+                value = tuple(map(joint.activation, value))
             else:
                 last = replace(last, activation=joint.activation)
         y, baton = multiply(last, value, weights[-count:], shared(quantizers[-count:]), baton)

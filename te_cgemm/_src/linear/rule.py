@@ -12,7 +12,8 @@ from typing import Any
 
 import jax
 
-from te_cgemm._src.backends.base import Backend, after
+from te_cgemm._src.backends.base import Backend
+from te_cgemm._src.backends.fences import after
 from te_cgemm._src.backends.fp8 import Scales, gemms_for
 from te_cgemm._src.backends.marks import Scope
 from te_cgemm._src.compat.variance import varying_axes
@@ -107,7 +108,7 @@ def _backward(product: Product, stored_dtypes: Any, saved: Any, cotangents: Any)
         inputs, through_activation = jax.vjp(product.activated, x) if product.activation else (x, lambda dx: (dx,))
         dy = _encode(backend, "dgrad", _compact(backend, "dgrad", dy), "backward")
         d_inputs, d_matrix = grads(inputs, matrix, dy)
-        sums = d_matrix if backend.sums_itself else summed(d_matrix)
+        sums = d_matrix if backend.sums_itself(product.gathers) else summed(d_matrix)
         if baton:
             d_inputs = after(d_inputs, baton.cover)
             baton = Baton(cover=after(baton.cover, d_matrix), link_free=after(baton.link_free, d_inputs))

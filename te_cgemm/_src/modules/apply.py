@@ -8,11 +8,12 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from te_cgemm._src.config import contexts
-from te_cgemm._src.fp8.sets import QuantizerSet
+from te_cgemm._src.fp8.sets import QuantizerSet, noop_quantizer_set
 from te_cgemm._src.linear.activation import Activation, Function
 from te_cgemm._src.linear.collective import Joint
 from te_cgemm._src.linear.low_rank import LowRank
-from te_cgemm._src.linear.project import project_twice
+from te_cgemm._src.linear.project import gains_from_a_relay, project_twice
+from te_cgemm._src.linear.projection import Projection
 from te_cgemm._src.linear.relay import Relay
 from te_cgemm._src.modules.parameters import as_tuple
 from te_cgemm._src.ops.arguments import floating, layout_of
@@ -20,6 +21,7 @@ from te_cgemm._src.ops.dense import dense
 from te_cgemm._src.ops.layernorm_mlp import mlp_projections
 from te_cgemm._src.ops.norm import normalize
 from te_cgemm._src.partition.collectives import CollectiveOp, CollectiveOpSet
+from te_cgemm._src.partition.layout import Layout
 from te_cgemm._src.partition.logical import LogicalAxes, known_names, with_sharding_constraint_by_logical_axes
 from te_cgemm._src.partition.weights import Gathered, Weights, overlap
 
@@ -74,15 +76,8 @@ def apply_norm_mlp(
     if names[0] in ("linear", "clamped_linear"):
         names.reverse()  # As Transformer Engine does, so that its checkpoints mean the same here.
     joint = Joint(Activation.parse("activations", names, layer.activation_params), layer.ffn1_ckpt_name, dropout)
-    projections = mlp_projections(
-        (CollectiveOp.ALL_GATHER, CollectiveOp.REDUCE_SCATTER) if collective else (CollectiveOp.NONE,) * 2,
-        layer.transpose_batch_sequence,
-        [layout_of(name, getattr(layer, name), x.ndim) for name in ("dot_1_input_axes", "dot_2_input_axes")],
-        [params[name] for name in _MLP_WEIGHTS],
-        [params.get("wi_bias"), params.get("wo_bias")],
-        [known_names(layer.kernel_axes_1), known_names(layer.kernel_axes_2)],
-        quantizers,
-    )
+    inputs = [layout_of(name, getattr(layer, name), x.ndim) for name in ("dot_1_input_axes", "dot_2_input_axes")]
+    projections = _projections(layer, params, collective, inputs, quantizers)
     up, down = (
         replace(
             each,
@@ -99,18 +94,35 @@ def apply_norm_mlp(
 def overlap_mlp(layer: Any, params: Params, work: Callable[[jax.Array], Any], x: jax.Array, call: Any) -> Any:
     if not (layer.collective_gemm and params) or contexts.collectives_off.value:
         return work(x), call
+    x = floating("x", x)
+    if not gains_from_a_relay(x, _projections(layer, params, True, [None, None], [noop_quantizer_set] * 2)):
+        return work(x), call
     layouts = {
         name: layout_of(argument, known_names(getattr(layer, argument)), params[name].ndim)
         for name, argument in zip(_MLP_WEIGHTS, ("kernel_axes_1", "kernel_axes_2"), strict=True)
     }
     with (relay := Relay()).running():
-        result, gathered = overlap(work, floating("x", x), params, layouts)
+        result, gathered = overlap(work, x, params, layouts)
 
     def following(*args: Any, **options: Any) -> Any:
         with relay.running():
             return call(*args, **options, _gathered=gathered)
 
     return result, following
+
+
+def _projections(
+    layer: Any, params: Params, collective: bool, inputs: Sequence[Layout | None], quantizers: Sequence[QuantizerSet]
+) -> tuple[Projection, Projection]:
+    return mlp_projections(
+        (CollectiveOp.ALL_GATHER, CollectiveOp.REDUCE_SCATTER) if collective else (CollectiveOp.NONE,) * 2,
+        layer.transpose_batch_sequence,
+        inputs,
+        [params[name] for name in _MLP_WEIGHTS],
+        [params.get("wi_bias"), params.get("wo_bias")],
+        [known_names(layer.kernel_axes_1), known_names(layer.kernel_axes_2)],
+        quantizers,
+    )
 
 
 def _apply_leading_norm(layer: Any, params: Params, x: jax.Array) -> jax.Array:

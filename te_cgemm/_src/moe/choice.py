@@ -14,11 +14,11 @@ from te_cgemm._src.moe.plan import ExpertPlan
 from te_cgemm._src.moe.rule import OP, load_of
 from te_cgemm._src.selection.choice import decide, record
 from te_cgemm._src.selection.cost import seconds_of
-from te_cgemm._src.selection.fastest import LEAST_GAIN
 from te_cgemm._src.selection.known import hardware_of, kind_of
 from te_cgemm._src.selection.picks import Choice, everywhere
 from te_cgemm._src.selection.transfers import Endpoints
 
+_LEAST_GAIN = 1.01  # Less than a dense layer must gain, because pieces also save memory here.
 _SMALL_KERNELS = 8  # Those that a piece adds for its indices and weights, in both passes.
 
 
@@ -50,7 +50,7 @@ class Exchange:
         plain_us, ours_us = (
             1e6 * _seconds(self, hardware, self.pieces(name, hardware)) for name in (backends.PLAIN, backends.PORTABLE)
         )
-        if plain_us < LEAST_GAIN * ours_us:
+        if plain_us < _LEAST_GAIN * ours_us:
             return None, f"overlap would gain nothing on {plain_us:.0f} us (modelled, both passes)"
         reason = f"{ours_us:.0f} us against {plain_us:.0f} us for plain all-to-alls (modelled, both passes)"
         return everywhere(backends.PORTABLE, 1), reason
@@ -60,7 +60,7 @@ class Exchange:
         if hardware is None:
             return allowed[0]
         return min(
-            allowed, key=lambda count: _seconds(self, hardware, count) * (1 if count == allowed[0] else LEAST_GAIN)
+            allowed, key=lambda count: _seconds(self, hardware, count) * (1 if count == allowed[0] else _LEAST_GAIN)
         )
 
 

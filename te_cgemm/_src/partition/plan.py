@@ -13,7 +13,6 @@ from typing import Any
 from jax.lax import Precision
 
 from te_cgemm._src.compat import vmaps
-from te_cgemm._src.config import contexts
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.partition.collectives import CollectiveOp
 from te_cgemm._src.partition.layout import Layout, applied_axes, axes_in, dividing, only, without
@@ -104,8 +103,8 @@ class Plan(TokenPlan):
     reduce_in_float32: bool
     precision: Any = None
     out_dtype: Any = None  # If it is not `dtype`.
-    link_is_shared: bool = False  # With the FSDP transfers of a scanned block.
     in_relay: bool = False  # A reduce-scatter's weights' gradient then waits, to hide a transfer of the layer before.
+    dp_crosses_hosts: bool = False  # One GEMM then cannot hide a sum over DP, and XLA must be free to use many.
 
     @property
     def products(self) -> list[tuple[WeightsPlan, ...]]:
@@ -124,6 +123,12 @@ class Plan(TokenPlan):
         return tuple(
             axis for axis in axes_in(self.tokens.layout) if axis not in elsewhere and self.mesh.shape[axis] > 1
         )
+
+    @property
+    def fsdp_axes(self) -> Axes:
+        """Those over which each pass gathers the weights."""
+        stored = axes_in(without(self.weights[0].layout, self.group.axes))
+        return tuple(axis for axis in stored if self.mesh.shape[axis] > 1)
 
     @property
     def narrow_tokens(self) -> Layout:
@@ -208,7 +213,7 @@ def make_plan(
         for each in weights
     )
     numerics = dtype, Variable.REDUCE_IN_FLOAT32.is_on(), precision, out_dtype
-    return Plan(mesh, group, tokens, weights, *numerics, contexts.link_is_shared.value)
+    return Plan(mesh, group, tokens, weights, *numerics)
 
 
 def _plan_group(op: CollectiveOp, mesh: AnyMesh, roles: Roles) -> Group:

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.compat.variance import reduce_scatter, vary_over, varying_axes
-from te_cgemm._src.config import contexts
 from te_cgemm._src.partition.layout import Layout, axes_in, constrain, impose, known_layout, only, without
 from te_cgemm._src.partition.mesh import Axes, roles_of, size_of
 from te_cgemm._src.partition.plan import Plan, TokenPlan, WeightsPlan
@@ -86,12 +85,11 @@ def overlap(
     fsdp = () if mesh is None or mesh.manual_axes else roles_of(mesh).batch
     known = {name: known_layout(arrays[name], layout) or () for name, layout in layouts.items()}
     if mesh and (split := {name: each for name, each in known.items() if size_of(axes_in(only(each, fsdp)), mesh) > 1}):
-        # In a scan, XLA would move the gather to the end of the layer before, where a ring has the link.
+        # In a scan, XLA would move the gather to the end of the layer before, where that layer has the link.
         x, shards = _fence(x, {name: constrain(arrays[name].astype(x.dtype), split[name], mesh) for name in split})
         for name, layout in split.items():
             gathered[name] = impose(constrain(shards[name], layout, mesh), without(layout, fsdp), mesh)
-    with contexts.link_is_shared(bool(gathered)):
-        result = work(x)
+    result = work(x)
     return _fence(result, gathered) if gathered else (result, gathered)
 
 

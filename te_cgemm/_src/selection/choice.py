@@ -17,6 +17,7 @@ from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.partition.plan import Plan
 from te_cgemm._src.selection import winners
+from te_cgemm._src.selection.fastest import with_settings
 from te_cgemm._src.selection.known import hardware_of, kind_of
 from te_cgemm._src.selection.picks import Choice, Pick, backends_in, everywhere, needs_order
 from te_cgemm._src.selection.subjects import DenseSubject, Subject
@@ -95,6 +96,7 @@ def choose(plan: Plan, quantizers: Sequence[QuantizerSet], may_decline: bool = F
     choice = found or everywhere(backends.PLAIN, len(plan.products))
     if plan.in_relay and len(choice) == 1 and not subject.call.by_name:
         choice, reason = ((choice[0][0], Pick(backends.PLAIN)),), f"{reason}; {_COVERED}"
+    choice = with_settings(choice, subject.call, hardware_of(kind_of(plan.mesh)))
     record(subject, choice, reason)
     if may_decline and not found:
         return ()
@@ -107,6 +109,12 @@ def choose(plan: Plan, quantizers: Sequence[QuantizerSet], may_decline: bool = F
         )
         for forward, backward in choice
     )
+
+
+def declines(plan: Plan, quantizers: Sequence[QuantizerSet]) -> bool:
+    """Whether a call with transfers to hide would still be best as a plain dot."""
+    call = Call(plan, quantizers, by_name=False)
+    return requested_backend() == backends.AUTO and plan.group.size > 1 and not _automatic(DenseSubject(call))[0]
 
 
 def decide(subject: Subject) -> tuple[Choice | None, str]:

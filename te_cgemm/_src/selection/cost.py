@@ -99,8 +99,8 @@ def seconds_of(steps: Iterable[Step], hardware: Hardware, endpoints: Endpoints, 
     latest = left = 0  # Bytes of gradients that are not yet being summed.
     for step in steps:
         end = 0.0
-        # A sum that the next step does not hide is left to the end.
-        if sums and latest and step.hides_sum:
+        # Other sums are left to the end. One between hosts is too long to fence with a GEMM, in a stack of layers.
+        if sums and latest and step.hides_sum and sums.endpoints.hosts(hardware) == 1:
             latest, end = 0, lanes.send(sums.cost(hardware, latest))
         if step.send:
             end = lanes.send(price_transfer(hardware, *step.send, endpoints))

@@ -10,7 +10,8 @@ from te_cgemm._src.cluster import nvlink
 from te_cgemm._src.compat.meshes import device_kind
 from te_cgemm._src.config.calibration import CALIBRATIONS
 from te_cgemm._src.config.hardware import Hardware
-from te_cgemm._src.partition.mesh import AnyMesh, host_of
+from te_cgemm._src.partition.mesh import AnyMesh, Axes, host_of
+from te_cgemm._src.selection.transfers import Endpoints
 
 
 class Sheet(NamedTuple):
@@ -46,6 +47,11 @@ _CHIPS = {"A100": "A100-SXM4-80GB", "H100": "H100 80GB HBM3", "H200": "H200"}
 def kind_of(mesh: AnyMesh | None) -> str:
     """A mesh that names no device will run on those at hand."""
     return (mesh and device_kind(mesh)) or jax.devices()[0].device_kind
+
+
+def crosses_hosts(axes: Axes, mesh: AnyMesh) -> bool:
+    hardware = hardware_of(kind_of(mesh))
+    return hardware is not None and Endpoints.over(axes, mesh).hosts(hardware) > 1
 
 
 def sheet_of(kind: str) -> Sheet | None:

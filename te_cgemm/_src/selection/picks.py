@@ -1,5 +1,6 @@
 """A choice of backends as a value."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from te_cgemm._src import backends
@@ -27,8 +28,24 @@ def backends_in(choice: Choice) -> list[type[Backend]]:
 
 
 def needs_order(choice: Choice) -> bool:
-    """An MLP's activation treats tokens alike, so between two rings it can stay in chunks."""
-    return len(choice) == 1 or any(each.needs_order for each in backends_in(choice))
+    """An MLP's activation treats tokens alike, so it can stay in parts if all of its backends take the same ones."""
+    parts = {backend.cuts_wide_into for backend in backends_in(choice)}
+    return len(choice) == 1 or len(parts) > 1 or "" in parts
+
+
+def tuning_groups(choice: Choice) -> list[tuple[tuple[int, ...], int]]:
+    """The products that share their settings, and in which pass. Parts flow through an MLP only if both cut alike."""
+    products = tuple(range(len(choice)))
+    alone = [(product,) for product in products]
+    forward = alone if needs_order(choice) else [products]
+    return [*((group, 0) for group in forward), *((group, 1) for group in alone)]
+
+
+def with_tuning(choice: Choice, products: Sequence[int], direction: int, tuning: Tuning) -> Choice:
+    pairs = [list(pair) for pair in choice]
+    for product in products:
+        pairs[product][direction] = pairs[product][direction]._replace(tuning=tuning)
+    return tuple(map(tuple, pairs))
 
 
 def label(choice: Choice) -> str:

@@ -31,6 +31,9 @@ class Endpoints(NamedTuple):
         """Without a compiler option, a permute's communicator has all of the program's devices."""
         return Endpoints(places_along(axes, mesh), mesh.size)
 
+    def hosts(self, hardware: Hardware) -> int:
+        return len({place // hardware.gpus_per_host for place in self.places})
+
 
 class TransferCost(NamedTuple):
     seconds: float
@@ -41,7 +44,7 @@ class TransferCost(NamedTuple):
 def price_transfer(hardware: Hardware, kind: Collective, wire_bytes: float, endpoints: Endpoints) -> TransferCost:
     """`wire_bytes` are those that one device sends."""
     size, calibration = len(endpoints.places), CALIBRATIONS[hardware.calibration]
-    hosts = len({place // hardware.gpus_per_host for place in endpoints.places})
+    hosts = endpoints.hosts(hardware)
     if hosts > 1:
         # A collective spreads over the network cards of all its GPUs on a host. A send has only its own.
         cards = size / hosts if kind in _SPREAD_OVER_CARDS else 1

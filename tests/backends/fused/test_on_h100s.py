@@ -139,7 +139,7 @@ def test_with_a_process_for_each_gpu_the_weights_stay_where_they_are(across_proc
 @pytest.mark.parametrize("tuning", range(1, len(TUNED_TILES)))
 def test_every_tuning_compiles_cleanly(tuning, assert_clean):
     mesh = h100s(1, 8)
-    choice = everywhere("fused", 1, Fused.tunings(mesh)[tuning])
+    choice = everywhere("fused", 1, Fused.tunings(mesh, None, False)[tuning])
     compiled(Layer("dense-all_gather", UNEVEN.overridden(sequence=6000), "float16", mesh, True), choice)
     assert_clean(2)
 

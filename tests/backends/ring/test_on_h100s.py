@@ -2,7 +2,7 @@ import os
 
 import jax
 import pytest
-from modelled import CUBLAS, LAYERS, assert_half_hidden, explained, tpsp_transfers
+from modelled import CUBLAS, LAYERS, explained, tpsp_transfers
 
 import te_cgemm as te
 from te_cgemm._src.backends.ring import backend as ring
@@ -14,12 +14,27 @@ pytestmark = pytest.mark.h100
 
 @pytest.mark.parametrize("options", [CUBLAS, None], ids=["cublas", "no_flags"])
 @pytest.mark.parametrize(("name", "rings"), list(zip(LAYERS, (3, 2, 5, 5), strict=True)))
-def test_the_ring_hides_every_transfer(name, rings, options):
+def test_a_gemm_runs_beside_every_transfer(name, rings, options):
     kind, preset, dp, tpsp, *_ = LAYERS[name]
     with te.use_backend("ring"):
         explanation = explained(kind, preset, dp, tpsp, True, options=options)
     assert [each.kind for each in tpsp_transfers(explanation)] == ["collective-permute"] * rings * (tpsp - 1)
-    assert_half_hidden(name, explanation)
+    explanation.assert_overlapped(min_hidden=0)
+
+
+def test_the_ring_wins_where_its_chunks_are_large():
+    ours = explained("dense-reduce_scatter", PRESETS["gpt3-175b"].overridden(ffn=12288, batch=16), 1, 2, False)
+    assert (ours.decisions[0]["forward"], ours.speedup > 1.1) == ("ring", True)
+    ours.assert_overlapped()
+
+
+def test_a_ring_on_two_hosts_is_slower_without_our_compiler_options():
+    def permute_seconds(options):
+        with te.use_backend("ring"):
+            return tpsp_transfers(explained("dense-all_gather", "te", 2, 8, False, options=options))[0].seconds
+
+    apart = permute_seconds({"xla_gpu_collective_permute_connected_components": False})
+    assert (apart > 1.8 * permute_seconds(None)) == (jax.__version_info__ >= (0, 11, 2))
 
 
 def test_without_its_fences_the_ring_is_found_out(monkeypatch):

@@ -111,7 +111,7 @@ def test_we_refuse_a_call_exactly_if_te_does(as_ranks, monkeypatch, op_set, name
         return
     with pytest.raises(NotImplementedError, match=refusal):
         lower("te")
-    assert (lower("auto").forward, refusal in lower("auto").reason) == ("ring", True)
+    assert (lower("auto").forward, refusal in lower("auto").reason) == ("pipeline", True)
     monkeypatch.setattr(limits, "refusals", lambda *_, **__: [])
     with pytest.raises((ValueError, AssertionError), match=r"Unsupported out_dtype|multiples? of (16|128)") as theirs:
         lower("te")
@@ -142,13 +142,13 @@ def test_a_second_tpsp_size_takes_the_ring(as_ranks):
     layer = dense_layer(RS, dtype="bfloat16")
     assert "te_cgemm.te." in layer.verify(as_ranks(mesh_of(2, 2)), "auto").as_text()
     assert "already 2, not 4" in refusal_on(mesh_of(1, 4))
-    assert "te_cgemm.ring." in layer.verify(mesh_of(1, 4), "auto").as_text()
+    assert "te_cgemm.pipeline." in layer.verify(mesh_of(1, 4), "auto").as_text()
 
 
 def test_auto_leaves_float32_partial_sums_to_the_ring(as_ranks, monkeypatch):
     monkeypatch.setenv("NVTE_JAX_ALL_REDUCE_IN_FP32", "1")
     mesh, layer = as_ranks(mesh_of(2, 2)), dense_layer(RS, dtype="bfloat16")
-    assert "te_cgemm.ring." in layer.verify(mesh, "auto").as_text()
+    assert "te_cgemm.pipeline." in layer.verify(mesh, "auto").as_text()
     assert "te_cgemm.te." in layer.verify(mesh, "te").as_text()
 
 
@@ -178,7 +178,7 @@ def test_a_saved_winner_comes_before_te_and_is_dropped_if_te_cannot_run(as_ranks
     assert (decide().forward, decide().backward) == ("te", "ring-bulk")
     job.known().problems.append("no NVLink")
     with pytest.warns(UserWarning, match="saved winner of a layer is not used"):
-        assert (decide().forward, "not te, because no NVLink" in decide().reason) == ("ring", True)
+        assert (decide().forward, "not te, because no NVLink" in decide().reason) == ("pipeline", True)
 
 
 @each_op
@@ -297,7 +297,7 @@ def test_auto_takes_it_only_as_a_saved_winner_or_after_the_bootstrap(as_ranks, m
             jax.eval_shape(lambda operands: layer.apply(**operands), layer.operands)
         return decisions[0]
 
-    assert decide().forward == "ring"
+    assert decide().forward == "pipeline"
     winners.save(tmp_path / "winners", [{"call": json.loads(decide().call), "backends": [["te", "te"]]}])
     with monkeypatch.context() as patch:
         patch.setenv("TE_CGEMM_WINNERS", str(tmp_path / "winners"))

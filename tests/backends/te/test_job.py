@@ -76,13 +76,13 @@ def test_one_rank_without_nvlink_puts_all_on_the_ring(jobs):
 job._device_problems = lambda: ["there is no NVLink"] * (jax.process_index() == 1)
 te.initialize(); report()"""
     for backend, reason, communicators in reports(jobs, 2, script):
-        assert (backend, communicators) == ("ring", [])
+        assert (backend, communicators) == ("pipeline", [])
         assert "on rank 1, there is no NVLink" in reason
 
 
 def test_a_te_that_other_code_has_started_is_left_alone(jobs):
     found = reports(jobs, 2, "te.initialize(); te_on_cpu.communicators.append('theirs'); report()")
-    assert all(backend == "ring" and "TE's own collective_gemm_bootstrap" in reason for backend, reason, _ in found)
+    assert all(backend == "pipeline" and "TE's own collective_gemm_bootstrap" in reason for backend, reason, _ in found)
 
 
 @pytest.mark.parametrize(

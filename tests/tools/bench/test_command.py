@@ -14,8 +14,19 @@ def test_bench_saves_a_winner_that_auto_then_follows(jobs):
     report = json.loads(job.stdout)
     rows = {row["name"]: row for row in report["cases"][1]["candidates"]}
     rows.pop("te", None)  # Where TE is installed, a row says why it cannot run.
-    assert list(rows) == ["gemm alone", "collective alone", "plain", "xla", "ring", "ring-bulk", "xla-early", "auto"]
+    assert list(rows) == [
+        "gemm alone",
+        "collective alone",
+        "plain",
+        "xla",
+        "pipeline",
+        "ring",
+        "ring-bulk",
+        "xla-early",
+        "auto",
+    ]
     assert rows["ring"]["speedup"] == rows["plain"]["seconds"] / rows["ring"]["seconds"]
+    assert [sorted(tuning) for tuning in rows["pipeline"]["tunings"][0]] == [["first", "last", "pieces"]] * 2
     assert "show nothing about overlap" in report["warnings"][0]
     assert "ring-bulk" in (jobs.folder / "plot.svg").read_text()
     (saved,) = json.loads((jobs.folder / "winners.json").read_text())["winners"]
@@ -39,7 +50,7 @@ def test_the_single_gpu_mode_compares_with_whole_gemms(jobs):
     report = json.loads(jobs.run(*CLI, "bench", "--single-gpu", "--layer", "layernorm_mlp", *QUICK).stdout)
     assert (report["processes"], report["mesh"]["tensor_sequence"], report["transfers_left_out"]) == (1, 8, True)
     gemms, *others = report["cases"][1]["candidates"]
-    assert [row["name"] for row in others] == ["ring", "ring-bulk", "auto"]
+    assert [row["name"] for row in others] == ["pipeline", "ring", "ring-bulk", "auto"]
     assert [row["cost"] for row in others] == [row["seconds"] / gemms["seconds"] for row in others]
 
 

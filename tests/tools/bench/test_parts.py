@@ -8,7 +8,7 @@ from te_cgemm.models.shapes import Shapes
 
 
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "both"])
-@pytest.mark.parametrize("backend", ["ring", "ring-bulk"])
+@pytest.mark.parametrize("backend", ["pipeline", "ring", "ring-bulk"])
 def test_both_sides_of_the_single_gpu_cost_do_all_of_one_ranks_arithmetic(backend, backward):
     """With no real transfers the chunks are alike, and XLA would flatter us if it computed one for all."""
     layer = Layer("layernorm_mlp", Shapes(512, 2048, 1, 1024), "float32", mesh_of(1, 4).abstract_mesh, backward)

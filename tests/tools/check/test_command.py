@@ -1,3 +1,4 @@
+import itertools
 import json
 import sys
 import time
@@ -12,9 +13,9 @@ def test_the_default_check_passes_on_four_cpu_processes(jobs):
     report = json.loads(job.stdout)
     assert (job.status, report["ok"], report["platform"], report["processes"]) == (0, True, "cpu", 4)
     assert report["mesh"] == {"data": 2, "tensor_sequence": 2}
-    modelled = [
-        (forward, backward) for forward in ("ring", "xla") for backward in ("ring", "ring-bulk", "xla", "xla-early")
-    ]
+    backends = ["pipeline", "ring", "ring-bulk", "xla", "xla-early"]
+    modelled = set(itertools.product(("pipeline", "ring", "xla"), backends))
+    modelled -= {("pipeline", "ring"), ("pipeline", "ring-bulk"), ("ring", "pipeline")}
     same_forward = {"ring-bulk": "ring", "xla-early": "xla"}
     for name, products, tensors in [
         ("dense-all_gather-bfloat16", 1, 4),
@@ -22,12 +23,11 @@ def test_the_default_check_passes_on_four_cpu_processes(jobs):
         ("layernorm_mlp-all_gather-reduce_scatter-bfloat16", 2, 8),
     ]:
         cases = [case for case in report["cases"] if case["name"] == name]
-        assert [(case["backend"], len(case["errors"])) for case in cases[:3]] == [
-            (backend, tensors) for backend in ("ring", "ring-bulk", "xla")
-        ]
+        assert [(case["backend"], len(case["errors"])) for case in cases[:5]] == [(name, tensors) for name in backends]
+        assert cases[0]["tunings"][0][0]["pieces"] == 4
         for product in range(products):
             pairs = [case["backends"][product] for case in cases]
-            assert {(same_forward.get(forward, forward), backward) for forward, backward in pairs} >= set(modelled)
+            assert {(same_forward.get(forward, forward), backward) for forward, backward in pairs} >= modelled
     assert all(1e-4 < error < case["limit"] for case in report["cases"] for error in case["errors"].values())
     assert "starting 4 process(es) on CPU" in job.stderr
     jobs.assert_nothing_left()
@@ -39,7 +39,7 @@ def test_one_wrong_process_fails_the_check_by_name(jobs):
     assert job.status == 1
     assert "output of ring differs from the oracle" in job.stdout
     assert "worst on rank 2" in job.stdout
-    assert "shard [2:4, 0:32, 0:160]; wrong on ranks [2]" in job.stdout
+    assert "shard [2:4, 0:64, 0:160]; wrong on ranks [2]" in job.stdout
     assert job.stdout.count("FAILED: 0 of 1") == 1
 
 

@@ -6,6 +6,7 @@ import pytest
 import te_cgemm as te
 from te_cgemm._src.config import contexts
 from te_cgemm._src.fp8.precision import exact_float32
+from te_cgemm._src.selection.choice import recording_decisions
 from te_cgemm._src.selection.fastest import covering_choices
 from te_cgemm._src.selection.picks import everywhere, label
 from te_cgemm._src.tools.check.evidence import backend_problems
@@ -27,18 +28,19 @@ def assert_recognised(choices_for, devices, recipe):
                 exact_float32(),
                 contexts.backend(choice),
                 te.autocast(bool(recipe), recipe),
+                recording_decisions() as decisions,
             ):
                 text = case.step(True).lower(case.operand_types, case.cotangent.type_on(mesh)).compile().as_text()
             other = everywhere("xla" if label(choice) == "ring" else "ring", len(case.ops))
-            assert not backend_problems(text, choice, case.ops, mesh), kind
+            assert not backend_problems(text, tuple(each.picks for each in decisions), case.ops, mesh), kind
             assert backend_problems(text, other, case.ops, mesh), kind
 
 
-@pytest.mark.parametrize("backend", ["ring", "ring-bulk", "xla", "xla-early"])
+@pytest.mark.parametrize("backend", ["pipeline", "ring", "ring-bulk", "xla", "xla-early"])
 @pytest.mark.parametrize(("devices", "recipe"), [(2, None), (8, None), (4, CURRENT)], ids=str)
 def test_the_default_cases_show_their_backend(backend, devices, recipe):
     assert_recognised(lambda products: [everywhere(backend, products)], devices, recipe)
 
 
 def test_so_do_the_mixed_choices():
-    assert_recognised(lambda products: covering_choices(products)[3:], 8, None)
+    assert_recognised(lambda products: covering_choices(products)[5:], 8, None)

@@ -8,6 +8,7 @@ import jax
 import pytest
 
 from te_cgemm._src import backends
+from te_cgemm._src.backends.pipeline.backend import Pipeline
 from te_cgemm._src.backends.xla import Xla
 from te_cgemm._src.linear import rule
 from te_cgemm._src.loss.pieces import Pieces
@@ -18,7 +19,7 @@ from te_cgemm._src.tools.request import CheckRequest
 
 Request = functools.partial(CheckRequest, backend=["ring"])
 GATHER, SCATTER = {"collective_type": "all_gather"}, {"collective_type": "reduce_scatter"}
-MLP = {"layer": ["layernorm_mlp"]}
+MLP, PIPELINE = {"layer": ["layernorm_mlp"]}, {"backend": ["pipeline"]}
 SAMPLED = {"seq_len": 1024, "hidden_in": 24, "hidden_out": 40}
 FAULTS = [
     (faults.zero_gradient, GATHER, {"d_kernel"}),
@@ -31,6 +32,9 @@ FAULTS = [
     (faults.dp_sum_missing, GATHER, {"d_kernel"}),
     (faults.one_rank_wrong, SCATTER, {"output"}),
     (faults.one_nan, SCATTER | SAMPLED, {"output"}),
+    (faults.pieces_swapped, GATHER | PIPELINE, {"output"}),
+    (faults.pieces_in_place_of_ranks, SCATTER | PIPELINE, {"d_x"}),
+    (faults.wgrad_of_the_last_piece_only, MLP | PIPELINE, {"d_kernel_2"}),
 ]
 
 
@@ -89,6 +93,13 @@ def test_a_silent_fallback_fails_although_its_numbers_are_right(monkeypatch):
     assert not case["ok"]
     assert wrong(case) == set()
     assert "the backend ring did not run" in case["failures"][0]
+
+
+def test_pieces_that_are_merged_fail_although_their_numbers_are_right(monkeypatch):
+    monkeypatch.setattr(Pipeline, "_cut", lambda self, pieces: tuple(pieces))
+    (case,) = run.run_check(Request(**GATHER, **PIPELINE))["cases"]
+    assert (case["ok"], wrong(case)) == (False, set())
+    assert "all-gathers in place of 4" in case["failures"][0]
 
 
 def test_the_default_check_finds_a_fault_that_only_a_mixed_choice_has(monkeypatch):

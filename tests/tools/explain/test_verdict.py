@@ -52,13 +52,13 @@ def test_the_first_screen_has_the_verdict_and_a_row_for_each_layer_under_its_nam
     ]
     flops = 3 * 3 * GEMM_FLOPS // 8
     names = [f"{prefix}/up/all_gather", f"{prefix}/down/reduce_scatter"]
-    assert rows[:2] == [(name, 3, ["ring"], flops, flops) for name in names]
+    assert rows[:2] == [(name, 3, ["pipeline"], flops, flops) for name in names]
     assert (explanation.flops, explanation.plain.flops, explanation.repeats_work) == (2 * flops, 2 * flops, False)
     assert not any(each.backend for each in explanation.plain.collectives)
     assert lines[0].startswith("NO VERDICT")
     assert [row[0] for row in rows[2:]] == ["everything else"]
     assert len(lines) <= 24
-    assert explanation.details().count("collective-permute") >= 4 * 3 * 3
+    assert explanation.details().count("reduce-scatter") >= 3 * (4 + 1)
 
 
 def test_repeated_work_stands_out_and_fails_the_assertion():

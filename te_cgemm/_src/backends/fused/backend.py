@@ -14,6 +14,7 @@ from te_cgemm._src.backends.fused import limits
 from te_cgemm._src.backends.fused.product import Operands, Product
 from te_cgemm._src.backends.fused.tiling import Tiles
 from te_cgemm._src.backends.links import ImaginedLinks
+from te_cgemm._src.backends.work import Sizes
 from te_cgemm._src.compat.private import CONCRETE_MESH, LOWERED_FOR_DEVICES
 from te_cgemm._src.partition.mesh import AnyMesh
 
@@ -31,7 +32,6 @@ _CAVEATS = {
 class Fused(Backend):
     name = "fused"
     is_opaque = True
-    needs_order = True
     applies_scales = True
     private_names = (CONCRETE_MESH, LOWERED_FOR_DEVICES)
     alone = LOOPED_BACK
@@ -54,7 +54,7 @@ class Fused(Backend):
         return limits.peers_on(mesh), _CAVEATS.get(limits.peers_on(mesh), "")
 
     @classmethod
-    def tunings(cls, mesh: AnyMesh) -> Sequence[Tuning]:
+    def tunings(cls, mesh: AnyMesh, sizes: Sizes, backward: bool) -> Sequence[Tuning]:
         tiles = TUNED_TILES if limits.peers_on(mesh) == limits.REAL else TUNED_TILES[:1]
         return [tuple(sorted(dataclasses.asdict(each).items())) for each in tiles]
 
@@ -65,7 +65,7 @@ class Fused(Backend):
         Tiles(**dict(tuning))
 
     @classmethod
-    def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
+    def footprint(cls, mesh: AnyMesh, size: int, tuning: Tuning, gathers: bool, backward: bool) -> Footprint:
         peers = limits.peers_on(mesh)
         calls = {"callback" if peers == limits.INTERPRETED else "mosaic_gpu": 1}
         return calls if peers == limits.REAL else calls | {GATHERS: 0, SCATTERS: 0}

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier as fence
 
-from te_cgemm._src.backends.base import LEFT_OUT, PASSES, PERMUTES, Backend, Footprint, Wide
+from te_cgemm._src.backends.base import LEFT_OUT, PASSES, PERMUTES, Backend, Footprint, Tuning, Wide
 from te_cgemm._src.backends.work import Sizes, Step, Work
 from te_cgemm._src.compat.variance import vary_over, varying_axes
 from te_cgemm._src.partition.mesh import AnyMesh
@@ -24,12 +24,13 @@ from te_cgemm._src.partition.mesh import AnyMesh
 @dataclass(frozen=True)
 class Ring(Backend):
     name = "ring"
+    cuts_wide_into = "chunks"
     exchange_pieces = (4, 2, 8)
     modelled_passes = PASSES
     alone = LEFT_OUT
 
     @classmethod
-    def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
+    def steps(cls, sizes: Sizes, tuning: Tuning, backward: bool, reuses_gather: bool) -> list[Step]:
         reorder = [sizes.copy(sizes.features)] * sizes.in_order
         total = Work((sizes.ranks + 1) * sizes.chunk_bytes(gathered=False))
         if not backward:
@@ -44,7 +45,7 @@ class Ring(Backend):
         return [*sizes.ring([gemm, *reorder, *reorder, term], True), Step([rounding]), sizes.weights_grad]
 
     @classmethod
-    def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
+    def footprint(cls, mesh: AnyMesh, size: int, tuning: Tuning, gathers: bool, backward: bool) -> Footprint:
         return {PERMUTES: size - 1}
 
     def gather_gemm(self, x: jax.Array, weights: jax.Array, in_order: bool) -> Wide:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import jax
 from jax.lax import optimization_barrier as fence
 
-from te_cgemm._src.backends.base import GATHERS, SCATTERS, Footprint, Wide
+from te_cgemm._src.backends.base import GATHERS, SCATTERS, Footprint, Tuning, Wide
 from te_cgemm._src.backends.ring.backend import Ring, fence_latest
 from te_cgemm._src.backends.work import Sizes, Step
-from te_cgemm._src.backends.xla import by_rank, grads_beside_collectives
+from te_cgemm._src.backends.xla import by_rank, grads_beside_collectives, steps_beside_collectives
 from te_cgemm._src.partition.mesh import AnyMesh
 
 
@@ -22,17 +22,18 @@ class Bulk(Ring):
     modelled_passes = ("backward",)
 
     @classmethod
-    def steps(cls, sizes: Sizes, backward: bool, reuses_gather: bool) -> list[Step]:
-        wgrad, rearranging = sizes.wgrad(sizes.tokens), [Step([sizes.copy(sizes.ranks * sizes.features)])]
+    def steps(cls, sizes: Sizes, tuning: Tuning, backward: bool, reuses_gather: bool) -> list[Step]:
         if sizes.gathers:
-            both = [Step([sizes.dgrad(sizes.tokens)], sizes.collective(True)), Step([wgrad], sizes.collective(False))]
-            return [*rearranging * (sizes.has_outer_dim and sizes.in_order), *both, sizes.weights_grad]
+            return steps_beside_collectives(sizes)
+        wgrad, rearranging = sizes.wgrad(sizes.tokens), [Step([sizes.copy(sizes.ranks * sizes.features)])]
         chunk = [sizes.dgrad(sizes.rows), *[sizes.copy(sizes.features)] * sizes.in_order, sizes.copy(sizes.hidden)]
         return [*sizes.ring(chunk, True), *rearranging * (not sizes.in_order), Step([wgrad]), sizes.weights_grad]
 
     @classmethod
-    def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
-        return {GATHERS: 1, SCATTERS: 1} if gathers and backward else super().footprint(mesh, size, gathers, backward)
+    def footprint(cls, mesh: AnyMesh, size: int, tuning: Tuning, gathers: bool, backward: bool) -> Footprint:
+        if gathers and backward:
+            return {GATHERS: 1, SCATTERS: 1}
+        return super().footprint(mesh, size, tuning, gathers, backward)
 
     def gather_gemm_grads(self, x: jax.Array, weights: jax.Array, dy: Wide) -> tuple[jax.Array, jax.Array]:
         # Tied to dy, this gather of x cannot be merged with the forward one, whose result would stay in memory.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 from jax.lax import optimization_barrier as fence
 
-from te_cgemm._src.backends.base import GATHERS, SCATTERS, Backend, Call, Footprint, Wide
+from te_cgemm._src.backends.base import GATHERS, SCATTERS, Backend, Call, Footprint, Tuning, Wide
 from te_cgemm._src.backends.te import job, limits, machine, userbuffers
 from te_cgemm._src.compat.private import CONCRETE_MESH, LOWERED_FOR_DEVICES
 from te_cgemm._src.partition.mesh import AnyMesh
@@ -21,7 +21,6 @@ _HOW_TO_USE = (
 class TransformerEngine(Backend):
     name = "te"
     is_opaque = True
-    needs_order = True
     applies_scales = True
     private_names = (CONCRETE_MESH, LOWERED_FOR_DEVICES)
 
@@ -47,7 +46,7 @@ class TransformerEngine(Backend):
         return limits.refusals(call)
 
     @classmethod
-    def footprint(cls, mesh: AnyMesh, size: int, gathers: bool, backward: bool) -> Footprint:
+    def footprint(cls, mesh: AnyMesh, size: int, tuning: Tuning, gathers: bool, backward: bool) -> Footprint:
         return {"te_gemm": 1, GATHERS: 0, SCATTERS: 0}
 
     def gather_gemm(self, x: jax.Array, weights: jax.Array, in_order: bool) -> Wide:

@@ -21,6 +21,7 @@ class BenchFlags:
     dump_hlo: Annotated[Path | None, flag("With --model, write the HLO into this folder.")] = None
     min_utilization: Annotated[float | None, flag("With --model, exit 1 below this.", min=0, max=1)] = None
     peak_tflops: Annotated[float | None, flag("One device's peak, if it is not known.", min=1e-9)] = None
+    symmetric_memory: Annotated[bool, flag("Try the ring on it across processes too.", "--symmetric-memory")] = False
 
     def require_suiting(self, model: object, recipe: object, processes: int | None, share_gpus: bool) -> None:
         more = model or self.save or recipe
@@ -29,6 +30,8 @@ class BenchFlags:
             "--single-gpu runs in one process": self.single_gpu and (processes or 1) > 1,
             "--save takes no --model or --share-gpus": self.save and (model or share_gpus),
             "--link-gbps needs --single-gpu": self.link_gbps and not self.single_gpu,
+            "--symmetric-memory takes no --backend, --model or --single-gpu": self.symmetric_memory
+            and (self.backend or model or self.single_gpu),
             "--memory-budget needs --save": self.memory_budget and not self.save,
             "--dump-hlo needs --model": self.dump_hlo and not model,
             "--min-utilization needs --model": self.min_utilization is not None and not model,

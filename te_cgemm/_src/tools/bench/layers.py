@@ -10,18 +10,18 @@ from typing import Any
 import jax
 
 from te_cgemm._src import backends
-from te_cgemm._src.backends import AUTO, PLAIN, PORTABLE
+from te_cgemm._src.backends import AUTO, PLAIN, RING
 from te_cgemm._src.backends.base import LOOPED_BACK, PERMUTES
 from te_cgemm._src.cluster.exchange import all_gather
 from te_cgemm._src.config import contexts
 from te_cgemm._src.config.errors import UsageError
-from te_cgemm._src.config.xla import COPY_ENGINES
+from te_cgemm._src.config.xla import CONNECTED
 from te_cgemm._src.fp8.recipes import current_recipe
-from te_cgemm._src.partition.mesh import TPSP_AXIS
 from te_cgemm._src.selection import picks
 from te_cgemm._src.selection.choice import Decision, recording_decisions
 from te_cgemm._src.selection.picks import Choice
 from te_cgemm._src.tools.bench.parts import Share
+from te_cgemm._src.tools.bench.ring_options import RingOptions, ring_options
 from te_cgemm._src.tools.bench.timing import Timing, time_interleaved
 from te_cgemm._src.tools.bench.tuning import tune
 from te_cgemm._src.tools.check.compare import FP8_LIMIT, LIMITS
@@ -30,7 +30,6 @@ from te_cgemm._src.tools.explain.function import memory_of
 from te_cgemm._src.tools.layers import Arrays, Layer
 
 Row = dict[str, Any]
-ON_COPY_ENGINES = "ring on copy engines"
 _WINDOWED = {"xla_gpu_threshold_for_windowed_einsum_mib": 0, "xla_gpu_multi_streamed_windowed_einsum": True}
 
 
@@ -48,7 +47,9 @@ class Candidate:
 Build = Callable[[Choice | str], Candidate]
 
 
-def bench_layer(layer: Layer, asked: Sequence[str], rounds: int, on_round: Callable[[], None]) -> Row:
+def bench_layer(
+    layer: Layer, asked: Sequence[str], rounds: int, on_round: Callable[[], None], symmetric_memory: bool = False
+) -> Row:
     share, in_fp8 = Share.of(layer), current_recipe() is not None
     # These two stand for the layer only in its own dtype.
     parts = {} if in_fp8 else {"gemm alone": share.whole_gemms(), "collective alone": share.collectives()}
@@ -62,7 +63,8 @@ def bench_layer(layer: Layer, asked: Sequence[str], rounds: int, on_round: Calla
             others |= _forward_only(others, build)
         if jax.default_backend() != "cpu":
             others = {"windowed einsum": _compile_with(layer, operands, None, _WINDOWED)} | others
-            others |= {} if asked else {ON_COPY_ENGINES: on_copy_engines(layer, operands, others[AUTO].choice)}
+            for variant in () if asked else ring_options(layer.mesh, symmetric_memory):
+                others[variant.name] = ring_under(variant, layer, operands, others[AUTO].choice)
     return time_if_right(layer, candidates, others, rounds, on_round)
 
 
@@ -154,30 +156,47 @@ def _forward_only(candidates: dict[str, Candidate], build: Build) -> dict[str, C
 
 
 def compile_candidate(layer: Layer, operands: Arrays, choice: Choice | str | None, options: Any = None) -> Candidate:
+    """A saved ring must also win in a step that has no options, so by default its communicator is the whole job."""
     with contexts.backend(choice or PLAIN), recording_decisions() as decisions:
-        compiled = layer.step(collective=choice is not None).lower(operands).compile(options)
+        compiled = (
+            layer.step(collective=choice is not None).lower(operands).compile({CONNECTED: False} | (options or {}))
+        )
     return Candidate(partial(compiled, operands), dict(memory_of(compiled)), decisions)
 
 
-def on_copy_engines(layer: Layer, operands: Arrays, automatic: Choice) -> Candidate:
+def ring_under(variant: RingOptions, layer: Layer, operands: Arrays, automatic: Choice) -> Candidate:
     """`auto`'s choice if that has a ring, and otherwise the ring."""
-    groups = layer.mesh.devices.reshape(-1, layer.mesh.shape[TPSP_AXIS])
-    if any(len({device.process_index for device in group}) > 1 for group in groups):
-        remedy = f"Pass --num-devices-per-process {groups.shape[1]}."
-        return Candidate(row={"skipped": f"is left out, because XLA copies only within one process. {remedy}"})
-    has_ring = any(PERMUTES in each.footprint(layer.mesh, 2, False, False) for each in picks.backends_in(automatic))
-    candidate = _compile_with(layer, operands, automatic if has_ring else PORTABLE, COPY_ENGINES)
-    candidate.row |= {"compiler_options": COPY_ENGINES}
+    if variant.obstacle:
+        return Candidate(row={"skipped": f"is left out, because {variant.obstacle}"})
+    footprints = (backend.footprint(layer.mesh, 2, (), False, False) for backend in picks.backends_in(automatic))
+    has_ring = any(PERMUTES in footprint for footprint in footprints)
+    candidate = _compile_with(layer, operands, automatic if has_ring else RING, variant.options)
+    candidate.row |= {"compiler_options": variant.options}
     return candidate
 
 
 def _compile_with(layer: Layer, operands: Arrays, choice: Choice | str | None, options: Any) -> Candidate:
+    """Under options that this XLA or NCCL may refuse, when it compiles or when it first runs."""
+    candidate = Candidate()
+
+    def compile_it() -> None:
+        nonlocal candidate
+        candidate = compile_candidate(layer, operands, choice, options)
+
+    if problem := _failure_on_any_rank(compile_it):
+        return Candidate(row={"skipped": f"does not compile: {problem}"})
+    if problem := _failure_on_any_rank(lambda: jax.block_until_ready(candidate.call())):
+        return Candidate(row={"skipped": f"does not run: {problem}"})
+    return candidate
+
+
+def _failure_on_any_rank(action: Callable[[], Any]) -> str:
     try:
-        candidate, problem = compile_candidate(layer, operands, choice, options), ""
+        action()
+        problem = ""
     except jax.errors.JaxRuntimeError as error:
-        candidate, problem = Candidate(), str(error).partition("\n")[0][:200]
-    problem = max(all_gather("timing", problem))
-    return Candidate(row={"skipped": f"does not compile: {problem}"}) if problem else candidate
+        problem = str(error).partition("\n")[0][:200]
+    return max(all_gather("timing", problem))
 
 
 def _figures(name: str, timings: dict[str, Timing], layer: Layer) -> Row:

@@ -19,7 +19,7 @@ from te_cgemm._src.selection.choice import Strategy, choose
 from te_cgemm._src.tools.layers import Layer
 
 Call = Callable[[], Any]
-Arrays = dict[str, Any]
+Operand = Callable[[tuple[int, ...]], jax.Array]  # A new one of this shape. That of no dims is the rank.
 
 
 @dataclass(frozen=True)
@@ -40,30 +40,32 @@ class Share:
     def whole_gemms(self) -> Call:
         """One library GEMM for each product and gradient."""
 
-        def run(each: Sizes, a: Arrays) -> Any:
-            gemms, dtype = Gemms(), self.plan.dtype
-            x, dy = (a["gathered"], a["wide"]) if each.gathers else (a["wide"], a["gathered"])
-            grads = [gemms.input_grad(dy, a["weights"], dtype), gemms.weights_grad(x, dy, dtype)]
-            return gemms.output(x, a["weights"], dtype), grads * self.layer.backward
+        def run(each: Sizes, operand: Operand) -> Any:
+            gemms, dtype, weights = Gemms(), self.plan.dtype, operand(_weights_shape(each))
+            x, dy = (operand((1, each.tokens, width)) for width in weights.shape)
+            grads = [gemms.input_grad(dy, weights, dtype), gemms.weights_grad(x, dy, dtype)]
+            return gemms.output(x, weights, dtype), grads * self.layer.backward
 
         return self._prepare([run] * len(self.sizes))
 
     def alone(self, link_bandwidth: float) -> Call:
         """All that the backends in use compute, with their copies and sums, and no other rank."""
 
-        def run(strategy: Strategy, each: Sizes, a: Arrays) -> Any:
-            links = ImaginedLinks(self.plan.group, a["rank"], a["gathered"], link_bandwidth)
+        def run(strategy: Strategy, each: Sizes, operand: Operand) -> Any:
+            links = ImaginedLinks(self.plan.group, operand(()), operand, link_bandwidth)
             forward, backward = replace(strategy.forward, links=links), replace(strategy.backward, links=links)
-            wide = (a["wide"],) if strategy.in_order else a["chunks"]
+            weights, narrow = operand(_weights_shape(each)), operand((1, each.rows, each.hidden))
+            wide = tuple(operand((*part, each.features)) for i, part in enumerate(parts))
             if each.gathers:
-                y: Any = forward.gather_gemm(a["narrow"], a["weights"], strategy.in_order)
-                grads: Any = backward.gather_gemm_grads(a["again"], a["weights"], wide)
+                y: Any = forward.gather_gemm(narrow, weights, strategy.in_order)
+                grads: Any = backward.gather_gemm_grads(operand(narrow.shape), weights, wide)
             else:
-                y = forward.gemm_scatter(wide, a["weights"])
-                grads = backward.gemm_scatter_grads(wide, a["weights"], a["narrow"])
+                y = forward.gemm_scatter(wide, weights)
+                grads = backward.gemm_scatter_grads(wide, weights, narrow)
             return y, [grads[0], grads[1].astype(self.plan.dtype)] * self.layer.backward
 
         strategies = choose(self.plan, [noop_quantizer_set] * len(self.sizes))
+        parts = self._wide_parts(strategies[0], link_bandwidth)
         return self._prepare([partial(run, strategy) for strategy in strategies])
 
     @property
@@ -86,28 +88,48 @@ class Share:
 
         return partial(jax.jit(jax.shard_map(move_all, mesh=mesh, in_specs=spec, out_specs=spec)), arrays)
 
-    def _prepare(self, runs: Sequence[Callable[[Sizes, Arrays], Any]]) -> Call:
-        def all_products(operands: Sequence[Arrays]) -> list[Any]:
-            return [run(each, a) for run, each, a in zip(runs, self.sizes, operands, strict=True)]
+    def _wide_parts(self, strategy: Strategy, link_bandwidth: float) -> list[tuple[int, ...]]:
+        """The token dims of each part in which the first product leaves a wide value."""
+        sizes = self.sizes[0]
+        if strategy.in_order:
+            return [(1, sizes.tokens)]
+
+        def first_product() -> Any:
+            zeros = partial(jnp.zeros, dtype=self.plan.dtype)
+            backend = replace(
+                strategy.forward, links=ImaginedLinks(self.plan.group, jnp.int32(0), zeros, link_bandwidth)
+            )
+            return backend.gather_gemm(zeros((1, sizes.rows, sizes.hidden)), zeros(_weights_shape(sizes)), False)
+
+        return [part.shape[:2] for part in jax.eval_shape(first_product)]
+
+    def _prepare(self, runs: Sequence[Callable[[Sizes, Operand], Any]]) -> Call:
+        """Each operand that a product asks for becomes an argument of its own, so that XLA cannot merge two GEMMs."""
+        types: list[jax.ShapeDtypeStruct] = []
+
+        def note(shape: tuple[int, ...]) -> jax.Array:
+            types.append(jax.ShapeDtypeStruct(shape, self.plan.dtype if shape else jnp.int32))
+            return jnp.zeros_like(types[-1])
+
+        def all_products(operand: Operand) -> list[Any]:
+            return [run(sizes, operand) for run, sizes in zip(runs, self.sizes, strict=True)]
+
+        def with_arguments(operands: Sequence[jax.Array]) -> list[Any]:
+            remaining = iter(operands)
+            return all_products(lambda shape: next(remaining))
 
         # On CPU, JAX 0.10.2 drops the ring's fences early, and then computes one chunk for all that are alike.
         options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if jax.default_backend() == "cpu" else None
         with jax.set_mesh(Mesh(jax.local_devices()[:1], "one")):
-            operands = [self._random_operands(each) for each in self.sizes]
-            return partial(jax.jit(all_products).lower(operands).compile(options), operands)
+            jax.eval_shape(partial(all_products, note))
+            operands = list(itertools.starmap(_random, enumerate(types)))
+            return partial(jax.jit(with_arguments).lower(operands).compile(options), operands)
 
-    def _random_operands(self, each: Sizes) -> Arrays:
-        def random(seed: int, *shape: int) -> jax.Array:  # A GPU multiplies zeros faster.
-            return jax.random.normal(jax.random.key(seed), shape, self.plan.dtype)
 
-        tokens = each.ranks * each.rows
-        weights = (each.hidden, each.features) if each.gathers else (each.features, each.hidden)
-        return {
-            "rank": jnp.int32(0),
-            "weights": random(0, *weights),
-            "narrow": random(1, 1, each.rows, each.hidden),
-            "again": random(2, 1, each.rows, each.hidden),
-            "gathered": random(3, 1, tokens, each.hidden),
-            "wide": random(4, 1, tokens, each.features),
-            "chunks": tuple(random(5 + i, 1, each.rows, each.features) for i in range(each.ranks)),
-        }
+def _weights_shape(sizes: Sizes) -> tuple[int, int]:
+    return (sizes.hidden, sizes.features) if sizes.gathers else (sizes.features, sizes.hidden)
+
+
+def _random(seed: int, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """A GPU multiplies zeros faster."""
+    return jax.random.normal(jax.random.key(seed), like.shape, like.dtype) if like.shape else jnp.int32(0)

@@ -49,7 +49,7 @@ def run_bench(
                 link = flags.link_gbps * 1e9 if flags.link_gbps else Hardware.link_bandwidth
                 report["cases"].append(layers.bench_alone(layer, asked, link, flags.rounds, on_round))
             else:
-                report["cases"].append(layers.bench_layer(layer, asked, flags.rounds, on_round))
+                report["cases"].append(layers.bench_layer(layer, asked, flags.rounds, on_round, flags.symmetric_memory))
     rows = [(case["name"], row) for case in report["cases"] for row in case["candidates"]]
     report["failures"] = [f"{name}: {text}" for name, row in rows for text in row.get("wrong", ())]
     report["warnings"] = [_CPU_WARNING] * (about["platform"] == "cpu")

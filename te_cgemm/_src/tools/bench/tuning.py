@@ -1,11 +1,10 @@
 """Finding a backend's best settings for each pass of each product."""
 
-import itertools
 from collections.abc import Callable
 
 from te_cgemm._src import backends
-from te_cgemm._src.selection.picks import Choice, Pick, everywhere
-from te_cgemm._src.tools.bench.parts import Call
+from te_cgemm._src.selection.picks import Choice, everywhere, tuning_groups, with_tuning
+from te_cgemm._src.tools.bench.parts import Call, Share
 from te_cgemm._src.tools.bench.timing import time_interleaved
 from te_cgemm._src.tools.layers import Layer
 
@@ -14,19 +13,14 @@ _ROUNDS = 5
 
 def tune(name: str, layer: Layer, build: Callable[[Choice], Call]) -> Choice:
     """The passes run one after another, so each is tried with the others left at their defaults. All ranks agree."""
-    default, *others = (Pick(name, tuning) for tuning in backends.named(name).tunings(layer.mesh))
-    best = start = everywhere(name, len(layer.ops), default.tuning)
-    if not others:
-        return start
-    baseline = build(start)
-    for place in itertools.product(range(len(start)), range(1 + layer.backward)):
-        calls = {default: baseline} | {pick: build(_with(start, *place, pick)) for pick in others}
-        timings = time_interleaved(calls, _ROUNDS)
-        best = _with(best, *place, min(timings, key=lambda pick: timings[pick].median))
+    backend, sizes = backends.named(name), Share.of(layer).sizes
+    best = start = everywhere(name, len(sizes))
+    for products, direction in tuning_groups(start):
+        if direction and not layer.backward:
+            continue
+        tunings = backend.tunings(layer.mesh, sizes[products[0]], bool(direction))
+        if len(tunings) > 1:
+            calls = {tuning: build(with_tuning(start, products, direction, tuning)) for tuning in tunings}
+            timings = time_interleaved(calls, _ROUNDS)
+            best = with_tuning(best, products, direction, min(timings, key=lambda tuning: timings[tuning].median))
     return best
-
-
-def _with(choice: Choice, product: int, direction: int, pick: Pick) -> Choice:
-    pairs = [list(pair) for pair in choice]
-    pairs[product][direction] = pick
-    return tuple(map(tuple, pairs))

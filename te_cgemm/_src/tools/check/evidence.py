@@ -20,7 +20,7 @@ def backend_problems(text: str, choice: Choice, ops: Sequence[CollectiveOp], mes
     counts = Counter((scope, each.collective) for scope, each in instructions)
     for op, pair in zip(ops, choice, strict=True):
         footprints = {
-            Scope(pick.name, op.value, name): pick.backend.footprint(mesh, size, op.is_all_gather, bool(i))
+            Scope(pick.name, op.value, name): pick.backend.footprint(mesh, size, pick.tuning, op.is_all_gather, bool(i))
             for i, (pick, name) in enumerate(zip(pair, PASSES, strict=True))
         }
         faults = [f"nothing named {scope}" for scope in footprints if all(scope != named for named, _ in counts)]

@@ -62,15 +62,16 @@ def _name(layer: Layer) -> str:
 
 def _choices(layer: Layer, names: Sequence[str]) -> list[Choice]:
     """`auto` stands for all that it may choose at other sizes or on other devices, and for what it chooses here."""
-    choices = []
+    asked: list[Choice | str] = []
     for name in names:
-        if name != AUTO:
-            choices.append(picks.everywhere(name, len(layer.ops)))
-            continue
-        with contexts.backend(AUTO), recording_decisions() as decisions:
-            jax.eval_shape(lambda operands: layer.apply(operands, True), layer.operand_types)
-        choices += [*covering_choices(len(layer.ops)), tuple(each.picks for each in decisions)]
-    return list(dict.fromkeys(choices))
+        asked += [*covering_choices(len(layer.ops)), AUTO] if name == AUTO else [picks.everywhere(name, len(layer.ops))]
+    return list(dict.fromkeys(_with_settings(layer, choice) for choice in asked))
+
+
+def _with_settings(layer: Layer, asked: Choice | str) -> Choice:
+    with contexts.backend(asked), recording_decisions() as decisions:
+        jax.eval_shape(lambda operands: layer.apply(operands, True), layer.operand_types)
+    return tuple(decision.picks for decision in decisions)
 
 
 def _check(layer: Layer, choices: Sequence[Choice], positions: np.ndarray) -> Iterator[Report]:

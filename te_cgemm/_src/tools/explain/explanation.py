@@ -106,8 +106,9 @@ class Explanation:
     def assert_overlapped(
         self, max_exposed: float | None = None, *, min_hidden: float | None = None, allow_unpriced: Collection[str] = ()
     ) -> None:
-        """Raise an ``AssertionError`` unless GEMMs hide the layers' ring and in-kernel transfers.
+        """Raise an ``AssertionError`` unless GEMMs hide the transfers that the layers have cut them for.
 
+        Those are the pipeline's, but for each pass's first gather and last scatter, the ring's and the fused kernels'.
         A step that repeats work always fails.
 
         Args:
@@ -120,15 +121,15 @@ class Explanation:
         """
         if self.repeats_work:
             raise AssertionError(f"The step repeats work that plain XLA shares out.\n{self}")
-        ring = [each for each in self.collectives if each.backend and each.kind in ("collective-permute", IN_KERNEL)]
+        meant = [each for each in self.collectives if each.is_meant_to_hide]
         least = min_hidden if min_hidden is not None else 0.5 if max_exposed is None else 0.0
-        if bare := [each.name for each in ring if not each.hidden_behind]:
+        if bare := [each.name for each in meant if not each.hidden_behind]:
             raise AssertionError(f"No GEMM runs beside {', '.join(bare)}.\n{self}")
-        if short := [f"{each.hidden_fraction:.0%} of {each.name}" for each in ring if each.hidden_fraction < least]:
+        if short := [f"{each.hidden_fraction:.0%} of {each.name}" for each in meant if each.hidden_fraction < least]:
             remedy = "If the layer's GEMMs are shorter than its transfers, pass a lower one"
             raise AssertionError(f"GEMMs hide only {', '.join(short)}, and min_hidden is {least:g}. {remedy}.\n{self}")
-        if max_exposed is None and not ring:
-            raise AssertionError(f"The step has no ring or in-kernel transfer.\n{self}")
+        if max_exposed is None and not meant:
+            raise AssertionError(f"The step has no pipeline, no ring and no in-kernel transfer.\n{self}")
         if max_exposed is not None and (fault := gate(self.to_json(), max_exposed, allow_unpriced, "allow_unpriced")):
             raise AssertionError(f"{fault}\n{self}")
 

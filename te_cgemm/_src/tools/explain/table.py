@@ -76,8 +76,8 @@ def _verdict(report: Report) -> tuple[str, str]:
         return f"REPEATED WORK: each device does {excess:.2f} times the arithmetic of plain XLA.", "bold red"
     if (speedup := report.get("speedup")) is None:
         return f"{report['exposed_fraction']:.1%} of the step waits for the link (modelled).", "bold"
-    ring = [each for each in report["collectives"] if each["backend"] and each["kind"] == "collective-permute"]
-    if ring and not any(each["hidden_behind"] for each in report["collectives"]):
+    overlaps = any(each["is_meant_to_hide"] for each in report["collectives"])
+    if overlaps and not any(each["hidden_behind"] for each in report["collectives"]):
         return "NO VERDICT: nothing in this schedule overlaps, so its times say little.", "bold"
     word = "NO GAIN" if abs(speedup - 1) < _EVEN else "FASTER" if speedup > 1 else "SLOWER"
     style = {"FASTER": "bold green", "SLOWER": "bold red"}.get(word, "bold")

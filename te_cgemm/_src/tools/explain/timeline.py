@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from te_cgemm._src.backends.base import PASSES
-from te_cgemm._src.backends.marks import OVERFLOW, GroupedMark, Mark, Scope
+from te_cgemm._src.backends.marks import BESIDE_GEMM, OVERFLOW, GroupedMark, Mark, Scope
 from te_cgemm._src.backends.work import OWN_GEMM, Work
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.config.hardware import Hardware
@@ -52,6 +52,7 @@ class Transfer:
     exposed_seconds: float = 0.0
     hidden_behind: list[str] = field(default_factory=list)
     crosses_hosts: bool = False
+    is_meant_to_hide: bool = False  # A layer has cut its GEMM so that this transfer runs beside a part of it.
 
     @property
     def hidden_fraction(self) -> float:
@@ -169,8 +170,9 @@ class _Player:
             sum(scope[name].bytes for name in collective.operands) * (1 if kind.startswith("collective") else share)
         )
         cost = self._cost(start, collective, group, wire)
-        origin, axes = _origin(collective.op_name or start.op_name), groups.axes_of(group, self.mesh_shape)
-        transfer = Transfer(start.name, kind, *origin, axes, wire, repeats, cost.seconds)
+        op_name, axes = collective.op_name or start.op_name, groups.axes_of(group, self.mesh_shape)
+        transfer = Transfer(start.name, kind, *_origin(op_name), axes, wire, repeats, cost.seconds)
+        transfer.is_meant_to_hide = bool(transfer.backend) and (kind == "collective-permute" or BESIDE_GEMM in op_name)
         self._begin(transfer, cost, _setting(_OWN_STREAM, start, collective) if self.has_two_streams else "")
         if not start.opcode.endswith("-start") or '"is_sync":true' in start.attributes:
             self._wait_for(start.name)
@@ -191,6 +193,7 @@ class _Player:
         lanes, names = self.lanes, list(self.mesh_shape)
         axes, seconds = [names[i] for i in mark.axes if i < len(names)], mark.sent_bytes / lanes.hardware.link_bandwidth
         transfer = Transfer(call.name, IN_KERNEL, *_origin(call.op_name), axes, mark.sent_bytes, repeats, seconds)
+        transfer.is_meant_to_hide = True
         ends = self._begin(transfer, TransferCost(seconds, sms=0, crosses_hosts=False), IN_KERNEL)
         # XLA lines the ranks up with a kernel of its own. Some tiles run with the link idle, and the rest beside it.
         gemm = Work(work_of(call, scope, self.module).traffic, mark.flops, mark.operand_bits, kind=OWN_GEMM)

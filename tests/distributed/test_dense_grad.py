@@ -10,14 +10,17 @@ each_op = pytest.mark.parametrize("op_set", OP_SETS.values(), ids=OP_SETS)
 
 
 @each_op
-@pytest.mark.parametrize(("backend", "dtype"), [("ring", "float32"), ("ring-bulk", "bfloat16"), ("xla", "float16")])
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("pipeline", "float32"), ("ring", "float32"), ("ring-bulk", "bfloat16"), ("xla", "float16")]
+)
 def test_dense_gradients(mesh, op_set, backend, dtype):
     dense_layer(op_set, dtype=dtype).verify(mesh, backend)
 
 
 @each_op
-def test_a_sequence_that_tpsp_does_not_divide(op_set):
-    dense_layer(op_set, tokens=(2, 7)).verify(te.make_mesh(explicit=True))
+@pytest.mark.parametrize("backend", ["pipeline", "ring"])
+def test_a_sequence_that_tpsp_does_not_divide(op_set, backend):
+    dense_layer(op_set, tokens=(2, 7)).verify(te.make_mesh(explicit=True), backend)
 
 
 def test_check_gradients_tells_all_ranks_that_one_is_wrong_after_all_gather():

@@ -1,0 +1,1 @@
+"""Whole all-gathers and reduce-scatters on pieces of the tokens, each beside the GEMM of another piece."""
