@@ -20,7 +20,7 @@ NVLINK, BRIDGED = "GPU0 X NV18\nGPU1 NV18 X\n", "GPU0 X NV12 PHB\nGPU1 NV12 X PH
 def traced_on(kind, tokens=8192, tpsp=8):
     device = AbstractDevice(kind, 132, "gpu")
     mesh = AbstractMesh((1, tpsp), (DP, TP), abstract_device=device)
-    operands = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((1, tokens, 8192), (8192, 10240)))
+    operands = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((1, tokens, 8192), (8192, 16384)))
     with jax.sharding.use_abstract_mesh(mesh), recording_decisions() as decisions:
         program = jax.make_jaxpr(lambda x, kernel: te.dense(x, kernel, None, LAST, collective_op_set=AG))(*operands)
     return decisions[0], str(program)
@@ -47,7 +47,7 @@ def test_each_gpu_has_its_own_figures(kind, tflops, link_gbps):
 
 def test_the_choice_follows_the_device():
     # An A100's GEMMs are long enough to hide the pieces' transfers, and an H100's are not.
-    assert [traced_on(kind, tokens=4096)[0].forward for kind in (H100, "NVIDIA A100-SXM4-80GB")] == ["xla", "pipeline"]
+    assert [traced_on(kind)[0].forward for kind in (H100, "NVIDIA A100-SXM4-80GB")] == ["xla", "pipeline"]
 
 
 @pytest.mark.parametrize("kind", ["NVIDIA L40S", "NVIDIA GH200 480GB", f"{H100} MIG 3g.40gb", "AMD Instinct MI300X"])
@@ -106,3 +106,21 @@ def test_ranks_that_see_different_links_take_the_same_figures(machine, monkeypat
     monkeypatch.setattr(nvlink, "all_gather", lambda topic, own: [True, None, own])
     nvlink.survey()
     assert round(known.hardware_of(H100).link_bandwidth / 1e9) == 49
+
+
+def test_only_a_projection_that_may_be_one_of_q_k_and_v_is_left_whole():
+    mesh = AbstractMesh((1, 4), (DP, TP), abstract_device=AbstractDevice(H100, 132, "gpu"))
+    x, kernel, gamma = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((1, 8192, 8192), (8192, 8192), (8192,)))
+
+    def alone(x, kernel):
+        return te.dense(x, kernel, None, LAST, collective_op_set=AG)
+
+    def layers(x, kernel, gamma):
+        alone(x, kernel)
+        te.share_gather(x, *[lambda x: alone(x, kernel)] * 2)
+        te.layernorm_dense(x, kernel, gamma, None, norm_type="rmsnorm", collective_op_set=AG)
+
+    with jax.sharding.use_abstract_mesh(mesh), recording_decisions() as decisions:
+        jax.eval_shape(layers, x, kernel, gamma)
+    assert [decision.forward for decision in decisions] == ["xla", "pipeline", "pipeline"]
+    assert "share_gather" in decisions[0].reason

@@ -58,6 +58,7 @@ class Sizes:
     in_order: bool
     in_fp8: bool = False  # Operands and gathers then take one byte an entry. Partial sums do not.
     first_features: int = 0  # Those of the call's first product, which in an MLP comes before this one.
+    may_have_siblings: bool = False
 
     @staticmethod
     def of(plan: Plan, weights: Sequence[WeightsPlan], in_order: bool, in_fp8: bool = False) -> "Sizes":
@@ -65,7 +66,8 @@ class Sizes:
         has_outer_dim = math.prod(shard[: plan.tokens.sequence_dim]) > 1 and len(plan.products) == 1  # An MLP has none.
         sizes = (plan.group.size, math.prod(shard), *plan.local_widths(weights), plan.dtype.itemsize)
         _, first_features = plan.local_widths(plan.products[0])
-        return Sizes(weights[0].op.is_all_gather, *sizes, has_outer_dim, in_order, in_fp8, first_features)
+        gathers = weights[0].op.is_all_gather
+        return Sizes(gathers, *sizes, has_outer_dim, in_order, in_fp8, first_features, plan.may_have_siblings)
 
     @property
     def tokens(self) -> int:

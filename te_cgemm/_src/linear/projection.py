@@ -44,6 +44,7 @@ class Projection:
     quantizers: QuantizerSet = noop_quantizer_set
     split_dim: int | None = None  # The only dim of the weights that TPSP may split.
     low_rank: LowRank | None = None
+    owns_input: bool = False  # No other layer can read it, because it comes from this layer's own norm.
 
     def ready_for(self, inputs: Any) -> "Projection":
         """With the precision of now, which may be gone by the backward pass, and with FP8's state watched."""
@@ -76,6 +77,8 @@ def plan_for(x: jax.Array, projections: Sequence[Projection]) -> tuple[Plan | No
     requests = [each.request(x_layout if each.settings == settings else None) for each in projections]
     numerics = x.dtype, settings.precision, settings.out_dtype
     plan = make_plan(ambient_mesh(), x.shape[:token_ndim], hints, settings.sequence_first, requests, *numerics)
+    if len(projections) == 1 and settings.op.is_all_gather and not projections[0].owns_input:
+        plan = replace(plan, may_have_siblings=True)
     if obstacle := vmap_obstacle(plan, any(each.quantizers for each in projections)):
         return None, obstacle
     return plan, waste_of(plan)

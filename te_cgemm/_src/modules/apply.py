@@ -12,15 +12,15 @@ from te_cgemm._src.fp8.sets import QuantizerSet, noop_quantizer_set
 from te_cgemm._src.linear.activation import Activation, Function
 from te_cgemm._src.linear.collective import Joint
 from te_cgemm._src.linear.low_rank import LowRank
-from te_cgemm._src.linear.project import gains_from_a_relay, project_twice
+from te_cgemm._src.linear.project import gains_from_a_relay, project, project_twice
 from te_cgemm._src.linear.projection import Projection
 from te_cgemm._src.linear.relay import Relay
 from te_cgemm._src.modules.parameters import as_tuple
 from te_cgemm._src.ops.arguments import floating, layout_of
-from te_cgemm._src.ops.dense import dense
+from te_cgemm._src.ops.dense import dense_projection
 from te_cgemm._src.ops.layernorm_mlp import mlp_projections
 from te_cgemm._src.ops.norm import normalize
-from te_cgemm._src.partition.collectives import CollectiveOp, CollectiveOpSet
+from te_cgemm._src.partition.collectives import CollectiveOp, require_op
 from te_cgemm._src.partition.layout import Layout
 from te_cgemm._src.partition.logical import LogicalAxes, known_names, with_sharding_constraint_by_logical_axes
 from te_cgemm._src.partition.weights import Gathered, Weights, overlap
@@ -35,20 +35,26 @@ def apply_norm(layer: Any, params: Params, x: jax.Array) -> jax.Array:
 
 
 def apply_dense(
-    layer: Any, params: Params, x: jax.Array, input_axes: LogicalAxes, op: CollectiveOp, quantizers: QuantizerSet
+    layer: Any,
+    params: Params,
+    x: jax.Array,
+    input_axes: LogicalAxes,
+    op: CollectiveOp,
+    quantizers: QuantizerSet,
+    owns_input: bool = False,
 ) -> jax.Array:
-    dims = as_tuple(layer.axis)
-    y = dense(
+    x, dims = floating("x", x), as_tuple(layer.axis)
+    projection = dense_projection(
         x,
         params["kernel"],
         params.get("bias"),
         (dims, tuple(range(len(dims)))),
         layer.transpose_batch_sequence,
-        known_names(input_axes),
-        known_names(layer.kernel_axes),
-        collective_op_set=CollectiveOpSet.create(op),
-        quantizer_set=quantizers,
+        (known_names(input_axes), known_names(layer.kernel_axes), None),
+        require_op("collective_op", op),
+        quantizers,
     )
+    y = project(x, replace(projection, owns_input=owns_input))
     return low_rank.added_to(y, x) if (low_rank := _low_rank(layer, params, op)) else y
 
 
@@ -56,7 +62,8 @@ def apply_norm_dense(
     layer: Any, params: Params, x: jax.Array, op: CollectiveOp, quantizers: QuantizerSet
 ) -> tuple[jax.Array, jax.Array | None]:
     normed = _apply_leading_norm(layer, params, x)
-    y = apply_dense(layer, params, normed, layer.dot_input_axes, op, quantizers)
+    owns_input = layer.enable_layernorm and not layer.return_layernorm_output
+    y = apply_dense(layer, params, normed, layer.dot_input_axes, op, quantizers, owns_input)
     return (
         y if layer.depth_scaling is None else y / layer.depth_scaling,
         normed if layer.return_layernorm_output else None,

@@ -10,7 +10,7 @@ from te_cgemm._src.fp8.quantizer import Quantizer
 from te_cgemm._src.fp8.recipes import Float8CurrentScaling
 from te_cgemm._src.fp8.sets import QuantizerSet, noop_quantizer_set
 from te_cgemm._src.linear.project import project
-from te_cgemm._src.linear.projection import Settings
+from te_cgemm._src.linear.projection import Projection, Settings
 from te_cgemm._src.ops import arguments
 from te_cgemm._src.partition.collectives import (
     CollectiveOp,
@@ -65,8 +65,25 @@ def dense(
         ValueError: The shapes or axes do not fit each other, there is no mesh, or TPSP does not divide the kernel.
         NotImplementedError: The backend that was asked for by name, or the GPU, cannot run the call.
     """
-    op = forward_op("collective_op_set", collective_op_set)
-    x, kernel = arguments.floating("x", x), arguments.floating("kernel", kernel)
+    op, x = forward_op("collective_op_set", collective_op_set), arguments.floating("x", x)
+    axes = input_axes, kernel_axes, output_axes
+    projection = dense_projection(x, kernel, bias, contracting_dims, transpose_batch_sequence, axes, op, quantizer_set)
+    return project(x, projection)
+
+
+def dense_projection(
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    contracting_dims: ContractingDims,
+    sequence_first: bool,
+    axes: tuple[LogicalAxes, LogicalAxes, LogicalAxes],
+    op: CollectiveOp,
+    quantizers: QuantizerSet,
+) -> Projection:
+    """`dense`'s arguments, validated. `axes` are those of the input, the kernel and the output."""
+    input_axes, kernel_axes, output_axes = axes
+    kernel = arguments.floating("kernel", kernel)
     x_dims, kernel_dims = arguments.contraction(contracting_dims, ("x", x.shape), ("kernel", kernel.shape))
     count = len(x_dims)
     usual = (tuple(range(x.ndim - count, x.ndim)), tuple(range(count)))
@@ -76,9 +93,9 @@ def dense(
             f"of the kernel. Pass contracting_dims={usual}, or use gemm for other layouts."
         )
     input_layout = arguments.layout_of("input_axes", input_axes, x.ndim, op)
-    settings = Settings(op, count, bool(transpose_batch_sequence), input_layout)
+    settings = Settings(op, count, bool(sequence_first), input_layout)
     wanted = arguments.layout_of("output_axes", output_axes, x.ndim + kernel.ndim - 2 * count, op)
-    return project(x, arguments.projection(DENSE_NAMES, settings, kernel, bias, kernel_axes, quantizer_set, wanted))
+    return arguments.projection(DENSE_NAMES, settings, kernel, bias, kernel_axes, quantizers, wanted)
 
 
 def gemm(

@@ -1,5 +1,7 @@
 """A norm followed by a dense layer."""
 
+from dataclasses import replace
+
 import jax
 
 from te_cgemm._src.compat.meshes import ambient_mesh
@@ -50,4 +52,6 @@ def layernorm_dense(
     settings = Settings(op, 1, bool(transpose_batch_sequence), input_layout)
     projection = arguments.projection(DENSE_NAMES, settings, kernel, bias, kernel_axes, quantizer_set)
     x = constrain(x, arguments.layout_of("layernorm_input_axes", layernorm_input_axes, x.ndim, op), ambient_mesh())
-    return project(normalize(x, gamma, beta, norm_type, zero_centered_gamma, epsilon), projection)
+    return project(
+        normalize(x, gamma, beta, norm_type, zero_centered_gamma, epsilon), replace(projection, owns_input=True)
+    )

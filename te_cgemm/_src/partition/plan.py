@@ -104,6 +104,7 @@ class Plan(TokenPlan):
     precision: Any = None
     out_dtype: Any = None  # If it is not `dtype`.
     in_relay: bool = False  # A reduce-scatter's weights' gradient then waits, to hide a transfer of the layer before.
+    may_have_siblings: bool = False  # Other layers may gather the same input, as gate and up do, unseen by this call.
     dp_crosses_hosts: bool = False  # One GEMM then cannot hide a sum over DP, and XLA must be free to use many.
 
     @property

@@ -19,6 +19,9 @@ from te_cgemm._src.selection.transfers import Endpoints, price_transfer
 # the GEMM beside it may need a further wave of tiles, and because ranks drift apart between transfers.
 _LEAST_GAIN = 1.02
 _DOUBT_FOR_A_TRANSFER = 15e-6
+# Q, K and V differ in size, so they would be cut differently, and each would need a gather and a scatter of its own.
+_LEAST_WIDENING = 2
+_ONE_OF_QKV = "it may be one of Q, K and V, whose transfers only XLA can merge; if so, call them through share_gather"
 
 
 class _Question(NamedTuple):
@@ -40,6 +43,9 @@ class _Question(NamedTuple):
 
 def fastest(call: Call, hardware: Hardware) -> tuple[Choice | None, str]:
     """No choice if the layer is best left to XLA."""
+    first, *_ = call.sizes(in_order=True)
+    if call.plan.may_have_siblings and first.ranks * first.features < _LEAST_WIDENING * first.hidden:
+        return None, _ONE_OF_QKV
     willing = {each.name for each in backends.every() if each.modelled_passes and not each.problems(call)}
     pairs = tuple(pair for pair in _pairs() if willing.issuperset(pick.name for pick in pair))
     return _answer(_Question.about(call, hardware), pairs)
@@ -97,7 +103,9 @@ def _answer(question: _Question, pairs: Sequence[tuple[Pick, ...]]) -> tuple[Cho
     harmless = [choice for choice, ours in times.items() if ours.forward <= plain.forward and ours.both <= plain.both]
     best = min(harmless, key=lambda choice: times[choice].with_remat, default=plain_choice)
     ours_us, plain_us = times[best].both * 1e6, plain.both * 1e6
-    if plain.with_remat < _LEAST_GAIN * times[best].with_remat:
+    # Siblings share what a cut costs, so each gains more than is modelled for it alone.
+    least_gain = 1 if question.sizes[1][0].may_have_siblings else _LEAST_GAIN
+    if plain.with_remat <= least_gain * times[best].with_remat:
         reason = f"overlap would gain nothing on {plain_us:.0f} us (modelled, both passes)"
         # Without fences, XLA is free to hide the transfers of DP and FSDP.
         return None if sums or question.fsdp else plain_choice, reason

@@ -24,7 +24,7 @@ def test_the_default_check_passes_on_four_cpu_processes(jobs):
     ]:
         cases = [case for case in report["cases"] if case["name"] == name]
         assert [(case["backend"], len(case["errors"])) for case in cases[:5]] == [(name, tensors) for name in backends]
-        assert cases[0]["tunings"][0][0]["pieces"] == 4
+        assert cases[0]["tunings"][0][0]["pieces"] == (2 if name.startswith("dense-all_gather") else 4)
         for product in range(products):
             pairs = [case["backends"][product] for case in cases]
             assert {(same_forward.get(forward, forward), backward) for forward, backward in pairs} >= modelled

@@ -44,6 +44,9 @@ class Pipeline(Backend):
         if sizes.gathers and backward:
             return [()]
         cuts = distinct_cuts(sizes.rows)
+        if sizes.may_have_siblings:
+            # XLA merges the siblings' first two gathers. It cannot merge later ones, which wait for a layer's own GEMM.
+            cuts = [cut for cut in cuts if cut.pieces <= 2]
         # A CPU's times say nothing about overlap, so two cuts are enough to rehearse on.
         return [cut.tuning for cut in (cuts[:2] if device_kind(mesh) == "cpu" else cuts)]
 

@@ -35,6 +35,7 @@ class Share:
         shapes = [each.shape for name, each in layer.fields.items() if name.startswith("kernel")]
         requests = [WeightsRequest("", op, shape, 1, (None,)) for shape, op in zip(shapes, layer.ops, strict=True)]
         plan = make_plan(layer.mesh, layer.fields["x"].shape[:2], (), False, requests, jnp.dtype(layer.dtype))
+        plan = replace(plan, may_have_siblings=layer.kind == "dense-all_gather")
         return Share(layer, plan, [Sizes.of(plan, [weight], len(requests) == 1) for weight in plan.weights])
 
     def whole_gemms(self) -> Call:
