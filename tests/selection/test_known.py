@@ -46,8 +46,8 @@ def test_each_gpu_has_its_own_figures(kind, tflops, link_gbps):
 
 
 def test_the_choice_follows_the_device():
-    # An A100's GEMMs are long enough to hide the pieces' transfers, and an H100's are not.
-    assert [traced_on(kind)[0].forward for kind in (H100, "NVIDIA A100-SXM4-80GB")] == ["xla", "pipeline"]
+    # An H100's GEMMs are long enough to hide the pieces' transfers, and a B200's are not.
+    assert [traced_on(kind)[0].forward for kind in (H100, "NVIDIA B200")] == ["pipeline", "xla"]
 
 
 @pytest.mark.parametrize("kind", ["NVIDIA L40S", "NVIDIA GH200 480GB", f"{H100} MIG 3g.40gb", "AMD Instinct MI300X"])

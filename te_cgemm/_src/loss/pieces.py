@@ -45,11 +45,11 @@ class Pieces:
         return self._joined(losses, len(x))
 
     def with_gradients(
-        self, x: jax.Array, weights: jax.Array, labels: jax.Array, cotangent: jax.Array | None
+        self, x: jax.Array, weights: jax.Array, labels: jax.Array, cotangent: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The losses, x's gradient and this device's term of the weights'. No `cotangent` stands for ones."""
+        """The losses, x's gradient and this device's term of the weights'. `cotangent` may be one for all tokens."""
         own, wanted = self._cut(x, labels), self._for_all_devices(labels, fill=-1)
-        factors = [1] * len(own) if cotangent is None else self._for_all_devices(cotangent, fill=0)
+        factors = self._for_all_devices(cotangent, fill=0) if cotangent.ndim else [cotangent] * len(own)
         piece, losses, dx = self.links.gather(own[0], 0), [], []
         d_weights: Any = None
         for i, (each, factor) in enumerate(zip(wanted, factors, strict=True)):
@@ -80,7 +80,7 @@ class Pieces:
         losses = jnp.where(labels < 0, 0, normalizer - chosen.sum(0) + self.z_loss * jnp.square(normalizer))
         return losses.reshape(self.links.group.size, -1)[self.links.rank()], normalizer
 
-    def _d_logits(self, logits: jax.Array, normalizer: jax.Array, labels: jax.Array, factor: Any) -> jax.Array:
+    def _d_logits(self, logits: jax.Array, normalizer: jax.Array, labels: jax.Array, factor: jax.Array) -> jax.Array:
         wide, columns = self._widened(logits)
         slope = jnp.exp(wide - normalizer[:, None]) * (1 + 2 * self.z_loss * normalizer[:, None])
         slope -= (columns == labels[:, None]).astype(slope.dtype)

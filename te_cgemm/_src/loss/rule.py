@@ -55,9 +55,9 @@ class Loss:
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def run(loss: Loss, reduces: bool, x: jax.Array, weights: jax.Array, labels: jax.Array) -> Any:
-    """Each token's loss, or their sum and the number of tokens that have a label."""
-    plan, axes = loss.plan, loss.axes
+def run(loss: Loss, reduction: str, x: jax.Array, weights: jax.Array, labels: jax.Array) -> Any:
+    """Each token's loss, or their sum, or their mean over the tokens that have a label."""
+    plan, axes, reduces = loss.plan, loss.axes, reduction != "none"
 
     def on_device(x: jax.Array, weights: jax.Array, labels: jax.Array) -> Any:
         x, weights = map(vary_if_reduced, (x, weights))
@@ -67,7 +67,10 @@ def run(loss: Loss, reduces: bool, x: jax.Array, weights: jax.Array, labels: jax
         flat = vary_over(x, varying).reshape(-1, x.shape[-1]), weights, vary_over(labels, varying).ravel()
         if not reduces:
             return _each(loss, *flat).reshape(labels.shape)
-        return _total(loss, *flat), jax.lax.psum((flat[2] >= 0).sum(), axes)
+        count = jnp.maximum(jax.lax.psum((flat[2] >= 0).sum(), axes), 1) if reduction == "mean" else 1
+        factor, one = (jnp.asarray(value, _wide(x.dtype)) for value in (1 / count, 1))
+        # Applied to the logits' gradient, it spares the weights' a pass of its own. In float16 that would underflow.
+        return _total(loss, *flat, one) * factor if x.dtype == jnp.float16 else _total(loss, *flat, factor)
 
     if not (plan and plan.mapped_axes):
         return on_device(x, weights, labels)
@@ -92,8 +95,8 @@ def _losses(loss: Loss, x: jax.Array, weights: jax.Array, labels: jax.Array) -> 
         return loss.pieces(x.dtype).losses(x, loss.matrix(x, weights), labels)
 
 
-def _sum(loss: Loss, x: jax.Array, weights: jax.Array, labels: jax.Array) -> jax.Array:
-    return jax.lax.psum(_losses(loss, x, weights, labels).sum(), loss.axes)
+def _sum(loss: Loss, x: jax.Array, weights: jax.Array, labels: jax.Array, factor: jax.Array) -> jax.Array:
+    return factor * jax.lax.psum(_losses(loss, x, weights, labels).sum(), loss.axes)
 
 
 def _each_backward(loss: Loss, saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array, None]:
@@ -105,20 +108,22 @@ def _each_backward(loss: Loss, saved: Any, cotangent: jax.Array) -> tuple[jax.Ar
         return dx.astype(x.dtype), loss.summed(weights, d_matrix).astype(weights.dtype), None
 
 
-def _total_forward(loss: Loss, x: jax.Array, weights: jax.Array, labels: jax.Array) -> tuple[jax.Array, Any]:
+def _total_forward(
+    loss: Loss, x: jax.Array, weights: jax.Array, labels: jax.Array, factor: jax.Array
+) -> tuple[jax.Array, Any]:
     with _scope("forward"):
-        losses, dx, d_matrix = loss.pieces(x.dtype).with_gradients(x, loss.matrix(x, weights), labels, None)
-    return jax.lax.psum(losses.sum(), loss.axes), (x, weights, dx, d_matrix)
+        losses, dx, d_matrix = loss.pieces(x.dtype).with_gradients(x, loss.matrix(x, weights), labels, factor)
+    return factor * jax.lax.psum(losses.sum(), loss.axes), (x, weights, dx, d_matrix)
 
 
-def _total_backward(loss: Loss, saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+def _total_backward(loss: Loss, saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
     x, weights, dx, d_matrix = saved
     with _scope("backward"):
         if not varying_axes(x):  # In an unchecked shard_map, the transpose of the sum over devices is another.
             cotangent = jax.lax.psum(cotangent, loss.axes)
-        # Scaled last, the gradient needs no pass of its own.
+        # Scaled last, the gradient needs no pass of its own. XLA drops the usual factor of one.
         d_weights = loss.summed(weights, d_matrix) * cotangent
-        return (dx * cotangent).astype(x.dtype), d_weights.astype(weights.dtype), None
+        return (dx * cotangent).astype(x.dtype), d_weights.astype(weights.dtype), None, None
 
 
 _each = jax.custom_vjp(_losses, nondiff_argnums=(0,))

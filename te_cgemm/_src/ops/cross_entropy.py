@@ -69,17 +69,14 @@ def linear_cross_entropy(
     settings = Settings(CollectiveOp.ALL_GATHER)
     projection = arguments.projection(DENSE_NAMES, settings, kernel, None, kernel_axes).ready_for(x)
     plan, is_plain = _plan(x, projection)
-    if is_plain:
-        with jax.named_scope(settings.op.value):
-            losses = plain_losses(plain_dense(x, projection), labels, int(vocabulary), float(z_loss))
-        result = losses if reduction == "none" else (losses.sum(), (labels >= 0).sum())
-    else:
+    if not is_plain:
         loss = rule.Loss(plan, int(vocabulary), float(z_loss), projection.settings.precision)
-        result = rule.run(loss, reduction != "none", x, projection.weights.stored, labels)
+        return rule.run(loss, reduction, x, projection.weights.stored, labels)
+    with jax.named_scope(settings.op.value):
+        losses = plain_losses(plain_dense(x, projection), labels, int(vocabulary), float(z_loss))
     if reduction == "none":
-        return result
-    total, count = result
-    return total if reduction == "sum" else total / jnp.maximum(count, 1)
+        return losses
+    return losses.sum() if reduction == "sum" else losses.sum() / jnp.maximum((labels >= 0).sum(), 1)
 
 
 def _labels(labels: Any, shape: tuple[int, ...]) -> jax.Array:
