@@ -127,11 +127,11 @@ def test_the_llama_mlp_in_fp8_meets_its_target_with_default_options():
 
 def test_auto_takes_the_recipe_into_account():
     def choice():
-        (decision,) = explained("dense-all_gather", Shapes(4096, 32768, 1, 8192), 1, 8, False).decisions
+        (decision,) = explained("dense-all_gather", Shapes(8192, 28672, 1, 8192), 1, 8, False).decisions
         return decision["forward"]
 
-    assert choice() == "ring"
-    with te.autocast(True, CURRENT):  # The gather and the GEMM halve, and the ring's latencies do not.
+    assert choice() == "pipeline"
+    with te.autocast(True, CURRENT):  # The gather and the GEMM halve, and the pieces' latencies do not.
         assert choice() == "xla"
 
 

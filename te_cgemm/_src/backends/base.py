@@ -57,6 +57,7 @@ class Backend(abc.ABC):
 
     name: ClassVar[str]
     cuts_wide_into: ClassVar[str] = ""  # The parts in which it can also take a wide value, if there are any.
+    fences_sums: ClassVar[bool] = False  # Each sum over DP has only one GEMM of its own layer beside it.
     keeps_gather: ClassVar[bool] = False  # XLA may reuse its forward gather in the backward pass.
     applies_scales: ClassVar[bool] = False  # Those of `Gemms.factors`, to the output and the input's gradient.
     # Those for which `auto` weighs it against the others, by its `steps`.

@@ -18,6 +18,7 @@ from te_cgemm._src.backends.xla import Xla
 class Early(Xla):
     name = "xla-early"
     modelled_passes = ("backward",)
+    fences_sums = True
 
     @classmethod
     def steps(cls, sizes: Sizes, tuning: Tuning, backward: bool, reuses_gather: bool) -> list[Step]:

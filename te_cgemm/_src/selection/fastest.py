@@ -92,7 +92,7 @@ class _Times(NamedTuple):
 
 @functools.lru_cache(1024)
 def _answer(question: _Question, pairs: Sequence[tuple[Pick, ...]]) -> tuple[Choice | None, str]:
-    count, sums = len(question.sizes[0]), question.sums
+    count, sums, hardware = len(question.sizes[0]), question.sums, question.hardware
     choices = [_with_settings(question, choice) for choice in itertools.product(pairs, repeat=count)]
     times = {choice: _times(question, choice) for choice in choices}
     plain_choice = everywhere(backends.PLAIN, count)
@@ -101,6 +101,8 @@ def _answer(question: _Question, pairs: Sequence[tuple[Pick, ...]]) -> tuple[Cho
         plain = plain._replace(both=_left_to_xla(question, times))
     # A call may be differentiated or not, so neither pass may pay for a gain in the other.
     harmless = [choice for choice, ours in times.items() if ours.forward <= plain.forward and ours.both <= plain.both]
+    if sums and hardware and sums.endpoints.hosts(hardware) > 1:  # In a stack of layers, XLA hides such sums better.
+        harmless = [choice for choice in harmless if not any(backend.fences_sums for backend in backends_in(choice))]
     best = min(harmless, key=lambda choice: times[choice].with_remat, default=plain_choice)
     ours_us, plain_us = times[best].both * 1e6, plain.both * 1e6
     # Siblings share what a cut costs, so each gains more than is modelled for it alone.

@@ -25,8 +25,8 @@ def test_only_an_mlps_first_gather_and_last_scatter_are_exposed():
 def test_without_its_fences_the_pipeline_is_found_out(monkeypatch):
     monkeypatch.setattr(pipeline, "fence", lambda values: values)
     jax.clear_caches()
-    with te.use_backend("pipeline"), pytest.raises(AssertionError, match=r"No GEMM runs beside|no pipeline"):
-        explained("dense-all_gather", "te", 2, 4, False).assert_overlapped()
+    with te.use_backend("pipeline"), pytest.raises(AssertionError, match="No GEMM runs beside"):
+        explained("layernorm_mlp", "llama3-70b", 1, 8, False).assert_overlapped()
     jax.clear_caches()
 
 
