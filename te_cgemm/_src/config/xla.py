@@ -48,7 +48,8 @@ def compiler_options(*, fsdp: bool = False, copy_engines: bool = False) -> dict[
     Args:
         fsdp: Whether to merge a layer's FSDP gathers too. Without FSDP that gains nothing.
         copy_engines: Whether the ring's transfers use the GPUs' copy engines, and so take no SMs from its GEMMs. XLA
-            does that only where one process drives a whole TPSP group. `te-cgemm bench` shows whether it is faster.
+            does that only where one process drives a whole TPSP group, and `auto` cannot know of it. Force the ring
+            if `te-cgemm bench` shows that this is fastest.
     """
     options = dict(_RECOMMENDED)
     has_two_streams = communicators_are_independent() and _accepted(_TWO_STREAMS)

@@ -138,14 +138,14 @@ def test_what_te_would_get_wrong_without_a_word_is_refused_too(as_ranks):
         assert "one TPSP axis" in refusal_on(as_ranks(Mesh(devices.reshape(2, 2), ("a", "b"))), tp=("a", "b"))
 
 
-def test_a_second_tpsp_size_takes_the_ring(as_ranks):
+def test_a_second_tpsp_size_takes_the_pipeline(as_ranks):
     layer = dense_layer(RS, dtype="bfloat16")
     assert "te_cgemm.te." in layer.verify(as_ranks(mesh_of(2, 2)), "auto").as_text()
     assert "already 2, not 4" in refusal_on(mesh_of(1, 4))
     assert "te_cgemm.pipeline." in layer.verify(mesh_of(1, 4), "auto").as_text()
 
 
-def test_auto_leaves_float32_partial_sums_to_the_ring(as_ranks, monkeypatch):
+def test_auto_leaves_float32_partial_sums_to_the_pipeline(as_ranks, monkeypatch):
     monkeypatch.setenv("NVTE_JAX_ALL_REDUCE_IN_FP32", "1")
     mesh, layer = as_ranks(mesh_of(2, 2)), dense_layer(RS, dtype="bfloat16")
     assert "te_cgemm.pipeline." in layer.verify(mesh, "auto").as_text()

@@ -71,7 +71,7 @@ def test_a_second_job_on_the_host_is_refused_on_all_ranks(jobs):
     assert all(f"[rank {rank}] NotImplementedError: Another job" in job.stderr for rank in (0, 1)), job.text
 
 
-def test_one_rank_without_nvlink_puts_all_on_the_ring(jobs):
+def test_one_rank_without_nvlink_puts_all_on_the_pipeline(jobs):
     script = """
 job._device_problems = lambda: ["there is no NVLink"] * (jax.process_index() == 1)
 te.initialize(); report()"""

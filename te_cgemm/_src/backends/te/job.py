@@ -180,7 +180,7 @@ def start(tpsp: int) -> None:
         return
     if not all(all_gather("te", job.hosts.index(job.hosts[rank]) != rank or userbuffers.reserve_host())):
         raise NotImplementedError(
-            'Another job uses the backend "te" on this host, and TE would mix them up. Use "ring".'
+            'Another job uses the backend "te" on this host, and TE would mix them up. Use "pipeline".'
         )
     Variable.TE_TIMEOUT.write(str(userbuffers.PATIENCE_S))
     given = Variable.NCCL_ID_FOLDER.read()

@@ -40,7 +40,7 @@ def collective_gemm(call: Product, activation: jax.Array, weights: jax.Array, *i
 def _tangents(call: Product, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """Only second derivatives come here. TE has none, so they use plain collectives."""
     if len(primals) > 2:
-        raise NotImplementedError('The backend "te" has no second derivatives in FP8. Use the backend "ring".')
+        raise NotImplementedError('The backend "te" has no second derivatives in FP8. Use the backend "pipeline".')
 
     def plain(activation: jax.Array, weights: jax.Array) -> jax.Array:
         if call.gathers:

@@ -108,7 +108,7 @@ class Explanation:
     ) -> None:
         """Raise an ``AssertionError`` unless GEMMs hide the transfers that the layers have cut them for.
 
-        Those are the pipeline's, but for each pass's first gather and last scatter, the ring's and the fused kernels'.
+        Those are the ring's, the fused kernels', and the pipeline's between its first gather and its last scatter.
         A step that repeats work always fails.
 
         Args:
