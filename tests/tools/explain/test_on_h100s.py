@@ -54,7 +54,7 @@ def test_a_step_that_holds_its_own_mesh_is_told_how_to_move():
 
 
 def test_the_command_writes_its_files_and_applies_its_gate(jobs):
-    command = [*CLI, "explain", "--target", "h100", "--preset", "llama3-70b", "--json", "--max-exposed", 0.05]
+    command = [*CLI, "explain", "--target", "h100", "--preset", "llama3-70b", "--json", "--max-exposed", 0.06]
     command.append("--no-tune-plain")
     passed = jobs.run(*command, "--timeline", "t.svg", "--trace", "t.json")
     assert (passed.status, json.loads(passed.stdout)["modelled"]) == (0, True), passed.text

@@ -61,16 +61,14 @@ def test_where_the_network_sets_the_pace_the_step_is_no_slower_with_both_sides_s
 
 def test_with_more_tokens_the_step_gains_across_hosts_with_two_layers_gathered_at_most():
     ours = report(64, 8192, tokens=32768, layers=20, tune_plain=False)
-    assert ours["speedup"] > 1.02
-    assert exposed(ours, TP) < exposed(ours["plain"], TP)
+    assert ours["speedup"] > 1.09
+    assert all(exposed(ours, axis) <= exposed(ours["plain"], axis) for axis in ("fsdp", TP))
     # A loop gathers one layer at a time: its own or the next. Nothing is gathered for the whole stack.
     layer_bytes = 2 * 8192 * (10240 + 8192 + 3 * 28672) // 8 * 7 // 8
     for phase in ("forward", "backward"):
         gathers = [each for each in in_loops(ours, "fsdp") if (each["kind"], each["phase"]) == ("all-gather", phase)]
         assert max(each["bytes"] for each in gathers) <= layer_bytes
         assert 16 <= sum(each["bytes"] * each["repeats"] for each in gathers) / layer_bytes <= 20
-    if exposed(ours, "fsdp") > exposed(ours["plain"], "fsdp"):
-        pytest.xfail("the GEMMs that hide the layers' own transfers no longer hide FSDP's")
 
 
 @pytest.mark.skipif(IS_OLD, reason="the fused kernels need JAX 0.11.2")
