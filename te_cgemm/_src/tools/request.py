@@ -140,7 +140,9 @@ class CheckRequest(Request):
         dp, _, tpsp = self.mesh(devices)
         # On CPU no two sizes are equal, so that a transpose cannot hide. On GPU they are Transformer Engine's.
         unit = tpsp * (32 if self.quantize_recipe else 16)
-        usual = PRESETS["te"] if platform == "gpu" else Shapes(3 * unit, 5 * unit, 4, 64 * tpsp)
+        # Without MXFP8's blocks of 32 tokens, the pipeline's pieces are unequal even in so short a sequence.
+        sequence = tpsp * (32 if self.quantize_recipe else 28)
+        usual = PRESETS["te"] if platform == "gpu" else Shapes(3 * unit, 5 * unit, 4, sequence)
         model = read_config(self.config) if self.config else None
         hidden = self.hidden_in or (model.hidden if model else _rounded_up(usual.hidden, tpsp))
         ffn = self.hidden_out or (model.ffn if model else _rounded_up(usual.ffn, tpsp))

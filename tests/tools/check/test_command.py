@@ -39,7 +39,7 @@ def test_one_wrong_process_fails_the_check_by_name(jobs):
     assert job.status == 1
     assert "output of ring differs from the oracle" in job.stdout
     assert "worst on rank 2" in job.stdout
-    assert "shard [2:4, 0:64, 0:160]; wrong on ranks [2]" in job.stdout
+    assert "shard [2:4, 0:28, 0:160]; wrong on ranks [2]" in job.stdout
     assert job.stdout.count("FAILED: 0 of 1") == 1
 
 
