@@ -149,6 +149,22 @@ def test_remat_saves_what_it_saves_without_collectives_and_repeats_no_transfer(p
     )
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("collective", [False, True])
+def test_an_mlp_works_under_a_remat_that_saves_the_activations_input(collective, fp8):
+    layer = te.flax.LayerNormMLP(48, collective_gemm=collective)
+    mesh = mesh_of(2, 4)
+    params, x = placed(te.flax.LayerNormMLP(48), mesh, RULES)
+
+    def loss(params):
+        return jnp.sin(layer.apply(params, x)[0]).sum()
+
+    with jax.set_mesh(mesh), te.autocast(fp8, te.recipe.Float8CurrentScaling()):
+        expected = jax.jit(jax.grad(loss))(params)
+        actual = jax.jit(jax.grad(jax.checkpoint(loss, policy=POLICIES.everything_saveable)))(params)
+    jax.tree.map(lambda ours, theirs: assert_close(ours, theirs, 1e-5), actual, expected)
+
+
 def test_dropout_drops_the_same_entries_with_collectives():
     def dropping(collective, deterministic=False):
         layer = te.flax.LayerNormMLP(48, intermediate_dropout_rate=0.5, collective_gemm=collective)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import jax
@@ -90,5 +91,10 @@ class Activation:
 def _with_remat(function: Function, x: jax.Array) -> jax.Array:
     """Remat fences a factor of one in place of `x`. XLA then need not copy `x` to fence it, and can slice or scale it
     in passing."""
-    apply = jax.checkpoint(lambda h, one: function(h * one), prevent_cse=(False, True))
+
+    # A tuple for `prevent_cse` would say the same, but JAX then fails under an outer remat that saves `x`.
+    @partial(jax.checkpoint, prevent_cse=False)
+    def apply(x: jax.Array, one: jax.Array) -> jax.Array:
+        return function(x * jax.checkpoint(jnp.abs)(one))
+
     return apply(x, jnp.ones((), x.dtype))

@@ -45,6 +45,8 @@ class Dots:
         return unscaled(sums, a[1].scale, b[1].scale)
 
 
+# Remat rounds a value that it saves as if it had IEEE's range, which turns E4M3's largest into NaN. A jit hides them.
+@partial(jax.jit, static_argnums=0)
 def quantized_dot(dots: Dots, x: jax.Array, weights: jax.Array, quantizers: QuantizerSet) -> jax.Array:
     # Inside a shard_map, this makes autodiff sum each gradient over the axes on which its operand is the same.
     varying = varying_axes(x) | varying_axes(weights)
