@@ -45,7 +45,7 @@ def test_commands_and_links_exist(page):
     commands = typer.main.get_command(cli.app).commands
     for line in re.findall(r"te-cgemm (\w.*)", "\n".join(blocks(page, "sh"))):
         name, *arguments = shlex.split(line, comments=True)
-        known = {flag for parameter in commands[name].params for flag in parameter.opts}
+        known = {flag for parameter in commands[name].params for flag in parameter.opts + parameter.secondary_opts}
         own = arguments[: next((i for i, each in enumerate(arguments) if each.endswith(".py")), None)]
         assert {each for each in own if each.startswith("-")} <= known, line
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):

@@ -99,7 +99,7 @@ def test_pieces_that_are_merged_fail_although_their_numbers_are_right(monkeypatc
     monkeypatch.setattr(Pipeline, "_cut", lambda self, pieces: tuple(pieces))
     (case,) = run.run_check(Request(**GATHER, **PIPELINE))["cases"]
     assert (case["ok"], wrong(case)) == (False, set())
-    assert "all-gathers in place of 2" in case["failures"][0]
+    assert "all-gathers in place of 3" in case["failures"][0]
 
 
 def test_the_default_check_finds_a_fault_that_only_a_mixed_choice_has(monkeypatch):

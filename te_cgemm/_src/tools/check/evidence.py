@@ -17,7 +17,10 @@ def backend_problems(text: str, choice: Choice, ops: Sequence[CollectiveOp], mes
     """Empty if each pass of each collective left the footprint of its backend."""
     size, problems = size_of(roles_of(mesh).tpsp, mesh), []
     instructions = [(Scope.read(each.op_name), each) for each in hlo.parse(text.splitlines()).instructions()]
-    counts = Counter((scope, each.collective) for scope, each in instructions)
+    counts: Counter[tuple[Scope | None, str | None]] = Counter()
+    for scope, instruction in instructions:
+        # XLA may combine independent gathers into one with several operands.
+        counts[scope, instruction.collective] += len(instruction.operands) if instruction.collective else 1
     for op, pair in zip(ops, choice, strict=True):
         footprints = {
             Scope(pick.name, op.value, name): pick.backend.footprint(mesh, size, pick.tuning, op.is_all_gather, bool(i))
@@ -25,10 +28,10 @@ def backend_problems(text: str, choice: Choice, ops: Sequence[CollectiveOp], mes
         }
         faults = [f"nothing named {scope}" for scope in footprints if all(scope != named for named, _ in counts)]
         for kind, opcodes in _OPCODES.items() if size > 1 else ():
-            # Both passes count together, because XLA may merge their gathers and keep either name.
+            # Both passes count together, because XLA may merge their whole gathers and keep either name.
             found = sum(counts[scope, opcode] for scope in footprints for opcode in opcodes)
             wanted = [each[kind] for each in footprints.values() if kind in each]
-            least = max(wanted, default=0) if kind == GATHERS else sum(wanted)
+            least = 1 if kind == GATHERS and set(wanted) == {1} else sum(wanted)
             if found < least or (found and not wanted):
                 faults.append(f"{found} {kind} in place of {least}")
         for scope, footprint in footprints.items() if size > 1 else ():
