@@ -85,6 +85,17 @@ def test_each_process_gives_its_own_rows_and_some_run_out_first(mesh):
         assert len(list(own("drop"))) == 1
 
 
+def test_ranks_that_share_rows_must_give_the_same_ones(mesh):
+    rank = jax.process_index()
+    for batch, per_process, cause in (
+        ({"x": ROWS + rank}, True, r"ranks 0 and 1 share batch\['x'\].*TPSP group"),
+        ({"x": ROWS + rank // 2}, False, r"ranks 0 and 2 share batch\['x'\].*one seed"),
+        ({"x": ROWS, "tokens": rank // 2}, True, r"ranks 0 and 2 share batch\['tokens'\]"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            next(te.shard_batches([batch], mesh, per_process=per_process))
+
+
 def test_an_error_in_one_ranks_iterator_reaches_every_caller(mesh):
     def batches():
         yield ROWS

@@ -1,0 +1,107 @@
+"""Reading a loader so that no batch is lost: one that has been read stays with its loader until it is taken."""
+
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+END = object()
+
+
+class _Backlog:
+    """The batches that have been read from one iterator and not taken. All readers of that iterator share it."""
+
+    def __init__(self, loader: Iterator[Any]) -> None:
+        self.loader = loader
+        self.batches: deque[Any] = deque()
+        self.reading = threading.Lock()
+        self.changed = threading.Condition()
+        self._held_only_here = object()
+
+    def can_be_resumed(self) -> bool:
+        # Python's own iterators take no weak references, so only the count shows whether the user still has this one.
+        return bool(self.batches) and sys.getrefcount(self.loader) > sys.getrefcount(self._held_only_here)
+
+
+_backlogs: weakref.WeakValueDictionary[int, _Backlog] = weakref.WeakValueDictionary()
+_kept_for_later: set[_Backlog] = set()
+
+
+class Reader:
+    """One pass over a loader. With a `depth` above zero, a thread keeps that many batches ready."""
+
+    def __init__(self, batches: Iterable[Any], depth: int) -> None:
+        self._loader = iter(batches)
+        self._backlog = _backlogs.setdefault(id(self._loader), _Backlog(self._loader))
+        self._depth = depth
+        self._stopped = False
+        self._error: BaseException | None = None
+        if depth:
+            threading.Thread(target=self._read_ahead, name="te_cgemm-prefetch", daemon=True).start()
+
+    def peek(self) -> Any:
+        """Return the next batch or `END`, or raise what the loader raised at this point."""
+        backlog = self._backlog
+        if not (self._depth or backlog.batches or self._stopped):
+            self._read_one()
+        with backlog.changed:
+            backlog.changed.wait_for(lambda: backlog.batches or self._stopped)
+            if backlog.batches:
+                return backlog.batches[0]
+        if self._error is not None:
+            raise self._error
+        return END
+
+    def take(self) -> None:
+        """Pass the batch that `peek` returned."""
+        with self._backlog.changed:
+            self._backlog.batches.popleft()
+            self._backlog.changed.notify_all()
+
+    def close(self) -> None:
+        self._stop()
+        _keep_for_later(self._backlog)
+
+    def _stop(self, error: BaseException | None = None) -> None:
+        with self._backlog.changed:
+            self._stopped = True
+            self._error = error
+            self._backlog.changed.notify_all()
+
+    def _read_one(self) -> None:
+        with self._backlog.reading:
+            batch = next(self._loader, END)
+            if batch is END:
+                self._stop()
+                return
+            # The loader may refill its buffers, and JAX reads a host array after the call that places it has returned.
+            copy = jax.tree.map(lambda leaf: np.asarray(leaf).copy(), batch)
+            with self._backlog.changed:
+                self._backlog.batches.append(copy)
+                self._backlog.changed.notify_all()
+
+    def _read_ahead(self) -> None:
+        backlog = self._backlog
+        try:
+            while True:
+                with backlog.changed:
+                    backlog.changed.wait_for(lambda: self._stopped or len(backlog.batches) < self._depth)
+                if self._stopped:
+                    break
+                self._read_one()
+        except BaseException as error:
+            self._stop(error)
+        _keep_for_later(backlog)
+
+
+def _keep_for_later(backlog: _Backlog) -> None:
+    """Hold `backlog` for the next reader of its loader, and let go of those that can have none."""
+    _kept_for_later.add(backlog)
+    for kept in _kept_for_later.copy():
+        if not kept.can_be_resumed():
+            _kept_for_later.discard(kept)
