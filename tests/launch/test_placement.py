@@ -1,8 +1,12 @@
 """Reading launchers' variables. test_launchers.py runs the real launchers."""
 
+import sys
+
 import pytest
+from jobs import CLI, RANK_SCRIPT
 
 import te_cgemm as te
+from te_cgemm._src.config import peers
 from te_cgemm._src.launch.placement import Address, discover, first_host
 from te_cgemm.errors import UsageError
 
@@ -63,15 +67,56 @@ def test_a_pod_takes_the_jobs_size_from_a_variable_or_an_argument(index):
         assert (placement.rank, placement.size, placement.address) == (2, 4, Address("job-0.job", 6000))
 
 
-def test_one_of_several_never_runs_alone_in_silence(monkeypatch):
-    for name in ("JOB_COMPLETION_INDEX", "WORLD_SIZE"):
-        with monkeypatch.context() as patch, pytest.warns(UserWarning, match=f"runs alone. {name} is set"):  # noqa: PT031
-            patch.setenv(name, "2")
-            te.initialize()
-    monkeypatch.setenv("JAX_COORDINATOR_ADDRESS", "localhost:1")
-    with pytest.raises(UsageError, match="JAX_NUM_PROCESSES"):
+POD = {"TE_CGEMM_COORDINATOR_ADDRESS": "localhost:1", "JAX_PROCESS_ID": "1"}
+PARTIAL = [
+    POD,
+    {"JAX_COORDINATOR_ADDRESS": "localhost:1"},
+    {"JAX_PROCESS_ID": "0", "JAX_NUM_PROCESSES": "4"},
+    {"JAX_PROCESS_ID": "1"},
+    {"RANK": "0", "WORLD_SIZE": "4"},
+    {"JOB_COMPLETION_INDEX": "0"},
+    {"PMIX_RANK": "3"},
+]
+
+
+@pytest.fixture
+def with_variables(monkeypatch):
+    monkeypatch.setattr(peers, "_means_to_be_alone", False)
+    return lambda env: [monkeypatch.setenv(*variable) for variable in env.items()]
+
+
+@pytest.mark.parametrize("env", PARTIAL, ids=" ".join)
+def test_one_of_several_runs_alone_only_if_it_says_so(env, with_variables):
+    with_variables(env)
+    with pytest.raises(UsageError, match=r"one of several.*JAX_NUM_PROCESSES.*num_processes=1"):
         te.initialize()
     te.initialize(num_processes=1)
+    assert te.make_mesh().size == 8
+
+
+@pytest.mark.parametrize("env", [SRUN, TORCHRUN, {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}])
+def test_a_rank_that_has_not_joined_its_job_gets_no_mesh(env, with_variables):
+    with_variables(env)
+    with pytest.raises(UsageError, match=r"one of several. Call te_cgemm.initialize"):
+        te.make_mesh()
+    with_variables({"JAX_NUM_PROCESSES": "1"})
+    assert te.make_mesh().size == 8
+
+
+def test_variables_of_a_single_process_are_no_sign_of_peers(with_variables):
+    with_variables({"RANK": "0", "WORLD_SIZE": "1", "SLURM_NTASKS": "16", "SLURM_PROCID": "0", "PMI_SIZE": ""})
+    te.initialize()
+    assert te.make_mesh().size == 8
+
+
+@pytest.mark.parametrize(
+    "command", [[*CLI, "check"], [*CLI, "run", "-n", "2", RANK_SCRIPT], [sys.executable, "-m", "pytest", "t.py"]]
+)
+def test_a_command_that_is_one_of_several_starts_no_job_of_its_own(command, jobs):
+    (jobs.folder / "t.py").write_text("import pytest\n@pytest.mark.ranks(2)\ndef test(): ...")
+    job = jobs.run(*command, RANK="1", WORLD_SIZE="4", PYTEST_PLUGINS="te_cgemm.pytest_plugin")
+    assert job.status in (2, pytest.ExitCode.USAGE_ERROR), job.text
+    assert "WORLD_SIZE=4 says that this process is one of several" in " ".join(job.text.split())
 
 
 def test_flags_override_the_address_but_not_the_size():

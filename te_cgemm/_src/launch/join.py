@@ -8,7 +8,6 @@ import re
 import signal
 import threading
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ import te_cgemm
 from te_cgemm._src import backends
 from te_cgemm._src.cluster import devices, gpus, nvlink
 from te_cgemm._src.compat import runtime
+from te_cgemm._src.config import peers
 from te_cgemm._src.config.environment import Variable, xla_flags
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.launch import placement as placements
@@ -54,12 +54,14 @@ def initialize(
 
     Args:
         coordinator_address, num_processes, process_id: For ranks started by hand. The address is rank 0's HOST:PORT.
+            `num_processes=1` says that a process is meant to run alone, as in a sweep.
         local_device_ids: The GPUs to use, as indices into those that this process sees.
         num_devices_per_process: How many to take. By default one, or all if no other rank sees the same ones.
         timeout: The seconds to wait for the other ranks.
 
     Raises:
-        UsageError: The arguments contradict each other or the launcher, or JAX has already used a device.
+        UsageError: The arguments contradict each other or the launcher, JAX has already used a device, or this
+            process's variables say that it has peers but not how to join them.
         JobError: Rank 0's port is taken. Any later failure ends the process with a message.
     """
     if jax.distributed.is_initialized():
@@ -71,18 +73,14 @@ def initialize(
     if placement is None and num_processes not in (None, 1):
         raise UsageError(f"num_processes={num_processes} needs process_id and coordinator_address, or a launcher.")
     ids = [local_device_ids] if isinstance(local_device_ids, int) else local_device_ids
-    if placement is None and num_processes is None and (sign := placements.sign_of_peers()):
-        text = (
-            f"{sign} is set, but no launcher gives this process's rank and the job's size. Set JAX_PROCESS_ID, "
-            f"JAX_NUM_PROCESSES and {Variable.JAX_COORDINATOR}, or pass num_processes=1 to run alone."
-        )
-        if sign == Variable.JAX_COORDINATOR:
-            raise UsageError(text)
-        warnings.warn(f"This process runs alone. {text}", stacklevel=2)  # The others may be a sweep's.
+    if placement is None and num_processes is None:
+        peers.refuse_to_go_on_alone(f"{peers.HOW_TO_JOIN} To run alone, as in a sweep, pass num_processes=1.")
     elif placement is not None and placement.size > 1:
         join(placement, ids, num_devices_per_process, timeout)
-    elif placement is not None and not runtime.backends_are_initialized():
-        devices.take_alone(ids, num_devices_per_process)
+    else:
+        peers.run_alone()
+        if placement is not None and not runtime.backends_are_initialized():
+            devices.take_alone(ids, num_devices_per_process)
 
 
 def end_on_sigterm() -> None:

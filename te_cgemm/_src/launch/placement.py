@@ -11,11 +11,10 @@ import psutil
 from te_cgemm._src.config import environment
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.config.peers import is_slurm_task
 
 Environment = Mapping[str, str]
 BY_HAND, OWN_LAUNCHER, VARIABLES = "by hand", "te-cgemm run", "the environment"
-_SIZES = ("JAX_NUM_PROCESSES", "WORLD_SIZE", "PMI_SIZE", "FLUX_JOB_SIZE")
-_SLURM_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch script and salloc's shell are steps of one task each.
 
 
 @dataclass(frozen=True)
@@ -71,19 +70,12 @@ def discover(
         return None
     if num_processes not in (None, placement.size):
         raise UsageError(
-            f"--num-processes is {num_processes}, but {placement.launcher} started {placement.size}. Leave it out."
+            f"--num-processes is {num_processes}, but {placement.launcher} started {placement.size}. Leave it out. "
+            "To run alone, give 1 with a --process-id of 0."
         )
     if address is not None:
         placement = replace(placement, address=address, address_is_a_guess=False)
     return replace(placement, job=placement.job or env.get(Variable.JOB_ID, ""))
-
-
-def sign_of_peers() -> str | None:
-    """A variable that says that this process is one of several, even where no launcher claims it."""
-    env = environment.whole()
-    signs = [name for name in (Variable.JAX_COORDINATOR, "JOB_COMPLETION_INDEX") if env.get(name)]
-    signs += [name for name in _SIZES if env.get(name, "1") != "1"]
-    return signs[0] if signs and Variable.JOINED_PID not in env and env.get(_SIZES[0]) != "1" else None
 
 
 def _by_hand(address: Address | None, size: int | None, rank: int, launched: Placement | None) -> Placement:
@@ -165,7 +157,7 @@ def _mpich(env: Environment) -> Placement | None:
 
 
 def _slurm(env: Environment) -> Placement | None:
-    if "SLURM_STEP_NUM_TASKS" not in env or not 0 <= _number(env, "SLURM_STEP_ID") < _SLURM_FIRST_SPECIAL_STEP:
+    if "SLURM_STEP_NUM_TASKS" not in env or not is_slurm_task(_number(env, "SLURM_STEP_ID")):
         return None
     size = _number(env, "SLURM_STEP_NUM_TASKS")
     if size == 1:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
-from te_cgemm._src.config import contexts
+from te_cgemm._src.config import contexts, peers
 
 DP_AXIS, FSDP_AXIS, EP_AXIS, TPSP_AXIS = "data", "fsdp", "expert", "tensor_sequence"
 _AXES = {"dp": DP_AXIS, "fsdp": FSDP_AXIS, "ep": EP_AXIS, "tpsp": TPSP_AXIS}
@@ -39,8 +39,13 @@ def make_mesh(
 
     Raises:
         ValueError: The sizes do not fit the number of devices. The message lists those that do.
+        UsageError: The process was started as one of several, and has not joined them.
     """
     if devices is None:
+        if not jax.distributed.is_initialized():
+            peers.refuse_to_go_on_alone(
+                "Call te_cgemm.initialize() first. To run alone, as in a sweep, set JAX_NUM_PROCESSES=1."
+            )
         devices = sorted(jax.devices(), key=lambda device: (host_of(device), device.process_index, device.id))
     optional = {name: size for name, size in (("fsdp", fsdp), ("ep", ep)) if size is not None}
     asked = {"dp": dp, **optional, "tpsp": tpsp}

@@ -13,7 +13,7 @@ import psutil
 from rich.console import Console
 
 from te_cgemm._src.cluster import gpus
-from te_cgemm._src.config import files
+from te_cgemm._src.config import files, peers
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import BROKEN, PASSED, USAGE, WRONG, JobError, UsageError
 from te_cgemm._src.launch.ending import describe
@@ -83,6 +83,8 @@ def execute(flags: JobFlags, work: Work) -> int:
     """The command's exit status."""
     placement = discover(flags.coordinator_address, flags.num_processes, flags.process_id)
     if placement is None:
+        if flags.num_processes is None:
+            peers.refuse_to_go_on_alone(f"{peers.HOW_TO_JOIN} To start ranks on this host, pass --num-processes.")
         return _start_ranks(flags, work)
     if placement.rank > 0:
         terminal.request_json(False)
@@ -178,6 +180,7 @@ def _be_a_rank(placement: Placement, flags: JobFlags, work: Work) -> int:
         join.end_on_sigterm()
         guard = join.join(placement, ids, each or None, work.timeout, work.agreed, terminal.json_fd())
     else:
+        peers.run_alone()
         devices.take_alone(ids, each or None)
     report = run_guarded(work, guard, placement.rank)
     report["warnings"] = warnings + report.get("warnings", [])

@@ -9,11 +9,11 @@ import psutil
 import typer
 
 from te_cgemm._src.cluster import gpus
-from te_cgemm._src.config import environment
+from te_cgemm._src.config import environment, peers
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.launch import output, rendezvous
-from te_cgemm._src.launch.placement import Address, discover, sign_of_peers
+from te_cgemm._src.launch.placement import Address, discover
 from te_cgemm._src.launch.ranks import GRACE_S, Launch, Ranks
 from te_cgemm._src.launch.supervisor import Supervisor
 from te_cgemm._src.tools.commands import terminal
@@ -74,8 +74,8 @@ def run(
         node_rank = outer.rank if node_rank is None else node_rank
         address = address or outer.address
         env[Variable.JOB_ID] = outer.job
-    if nnodes == 1 and not outer and (sign := sign_of_peers()):
-        terminal.say(f"WARNING: {sign} is set, but these ranks form a job of their own. To join others, pass --nnodes.")
+    if nnodes == 1 and not outer:
+        peers.refuse_to_go_on_alone("To join them, pass --nnodes. For a job on this host, set JAX_NUM_PROCESSES=1.")
     if nnodes > 1 and (address is None or node_rank is None):
         raise UsageError(f"--nnodes {nnodes} needs --node-rank, and --master-addr with the host of node 0.")
     if (node_rank or 0) >= nnodes:

@@ -13,6 +13,8 @@ import pytest
 
 from te_cgemm._src.cluster import gpus
 from te_cgemm._src.config.environment import Variable
+from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.config.peers import HOW_TO_JOIN, refuse_to_go_on_alone
 from te_cgemm._src.launch.ranks import Launch, Ranks
 from te_cgemm._src.launch.supervisor import POLL_S, Supervisor
 from te_cgemm._src.tools.pytest_plugin import marks, reports
@@ -77,9 +79,16 @@ class Team:
 
 class Controller:
     def __init__(self, config: pytest.Config, default_count: int | None) -> None:
-        self.config, self.default_count = config, default_count or marks.DEFAULT_RANKS
+        self.config, self.asked_count = config, default_count
         self.teams: dict[int, Team] = {}
         self.platforms: set[str] = set()
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if self.asked_count is None and any(map(marks.is_marked, session.items)):
+            try:
+                refuse_to_go_on_alone(f"{HOW_TO_JOIN} To start ranks on this host, pass --num-processes.")
+            except UsageError as error:
+                raise pytest.UsageError(str(error)) from None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
@@ -113,4 +122,4 @@ class Controller:
             )
 
     def _count(self, item: pytest.Item) -> int:
-        return marks.rank_count(item) or self.default_count
+        return marks.rank_count(item) or self.asked_count or marks.DEFAULT_RANKS
