@@ -53,17 +53,19 @@ def test_with_no_mesh_the_hook_quantizes_and_gives_the_dtype_that_is_asked_for()
     assert_close(y, dense_with(CURRENT)[0], 1e-2)
 
 
-@pytest.mark.parametrize(
-    ("recipe", "dims", "reason"),
-    [
-        (DELAYED, (((2,), (2,)), ((), ())), "make_dot_general_cls"),
-        (CURRENT, (((2,), (2,)), ((0,), (0,))), "batch dims"),
-    ],
-)
-def test_a_hook_that_cannot_quantize_says_so(recipe, dims, reason):
-    with te.autocast(True, recipe), pytest.warns(UserWarning, match=f"without FP8.*{reason}"):
-        y = te.collective_dot_general(NONE.forward)(X, X, dims)
-    np.testing.assert_array_equal(y, jax.lax.dot_general(X, X, dims))
+@pytest.mark.parametrize("recipe", [None, DELAYED], ids=["default", "delayed"])
+def test_a_hook_or_an_einsum_that_cannot_hold_the_state_scales_by_the_current_values(recipe):
+    hook, einsum = te.collective_dot_general(AG.forward), te.collective_einsum(AG.forward)
+    with jax.set_mesh(mesh_of(2, 2)), te.autocast(True, recipe):
+        assert_all_close(value_and_grads(lambda x, kernel: hook(x, kernel, DIMS), X, KERNEL), dense_with(CURRENT))
+        assert_all_close(value_and_grads(lambda *args: einsum("bsh,hf->bsf", *args), X, KERNEL), dense_with(CURRENT))
+
+
+def test_a_hook_that_cannot_quantize_refuses():
+    with te.autocast(True), pytest.raises(ValueError, match=r"batch dims, which FP8 lacks. Use lax.dot_general"):
+        te.collective_dot_general(NONE.forward)(X, X, (((2,), (2,)), ((0,), (0,))))
+    with te.autocast(True), pytest.raises(ValueError, match=r"not a projection.*jnp.einsum"):
+        te.collective_einsum(NONE.forward)("bsh,bth->bst", X, X)
 
 
 @each_op
@@ -212,7 +214,7 @@ def test_create_set_takes_tes_arguments():
     for arguments, error, text in [
         ({"scaling_mode": modes.NO_SCALING, "fp8_recipe": CURRENT}, ValueError, "Pass one of them"),
         ({"fp8_recipe": CURRENT, "fwd_dtype": jnp.bfloat16}, ValueError, "float8_e4m3fn"),
-        ({"fp8_recipe": CURRENT, "quantize_meta_set": metas}, ValueError, "Float8CurrentScaling lacks"),
+        ({"fp8_recipe": CURRENT, "quantize_meta_set": metas}, ValueError, "lacks.*pass fp8_recipe=.*DelayedScaling"),
         ({"scaling_mode": "delayed"}, NotImplementedError, "DELAYED_TENSOR_SCALING"),
         ({"n_groups": 2, "fp8_recipe": DELAYED}, NotImplementedError, "n_groups"),
     ]:

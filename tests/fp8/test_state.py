@@ -1,6 +1,7 @@
 """Delayed scaling in the loops that people really write."""
 
 import functools
+import itertools
 
 import flax.linen as nn
 import jax
@@ -14,7 +15,6 @@ from layers import AG, LAST, NONE, RS, mesh_of, normal
 import te_cgemm as te
 from te_cgemm.recipe import DelayedScaling, Float8CurrentScaling, Format
 
-pytestmark = pytest.mark.filterwarnings("error:A layer with DelayedScaling")
 X, KERNEL = normal(0, (4, 8, 32)) * np.float32([1, 3, 9, 2])[:, None, None], normal(1, (32, 32), scale=0.2)
 RECIPE = DelayedScaling(amax_history_len=4)
 each_op = pytest.mark.parametrize("op_set", [NONE, AG, RS], ids=["none", "all_gather", "reduce_scatter"])
@@ -132,12 +132,15 @@ def small_loss(layer):
 
 @pytest.mark.parametrize("name", ["DenseGeneral", "LayerNormMLP"])
 @pytest.mark.parametrize("collective", [False, True])
-def test_nnx_code_that_differentiates_only_the_parameters_is_warned_and_keeps_its_gradient(name, collective):
+def test_nnx_code_that_differentiates_only_the_parameters_outgrows_no_scale(name, collective):
     options = {"collective_gemm": True} if name == "LayerNormMLP" else {"collective_op": AG.forward}
     build = functools.partial(getattr(te.nnx, name), 32, 64, **options if collective else {})
     expected = nnx.jit(nnx.grad(small_loss))(build(rngs=nnx.Rngs(0)))
-    with te.autocast(True, RECIPE), pytest.warns(UserWarning, match=r"Fp8Meta.*next_fp8_state"):
-        actual = nnx.jit(nnx.grad(small_loss))(build(rngs=nnx.Rngs(0)))
+    with te.autocast(True, RECIPE):
+        layer = build(rngs=nnx.Rngs(0))
+        for path, variable in nnx.to_flat_state(nnx.state(layer, te.nnx.Fp8Meta)):  # As from an early checkpoint.
+            variable[...] = jnp.full_like(variable[...], 448e3 if path[-1].endswith("scale") else 1e-3)
+        actual = nnx.jit(nnx.grad(small_loss))(layer)
     assert max(map(error, *map(jax.tree.leaves, (actual, expected)))) < 0.15
 
 
@@ -146,7 +149,8 @@ def test_the_nnx_step_beside_optax():
     def step(model, optimizer):
         grads = nnx.grad(small_loss, argnums=nnx.DiffState(0, (nnx.Param, te.nnx.Fp8Meta)))(model)
         optimizer.update(model, grads)
-        nnx.update(model, te.next_fp8_state(nnx.state(model, te.nnx.Fp8Meta), nnx.state(grads, te.nnx.Fp8Meta)))
+        states = nnx.state(model, te.nnx.Fp8Meta), nnx.state(grads, te.nnx.Fp8Meta)
+        nnx.update(model, te.next_fp8_state(*states, RECIPE))
 
     with te.autocast(True, RECIPE):
         layer = te.nnx.DenseGeneral(32, 32, collective_op=AG.forward, rngs=nnx.Rngs(0))
@@ -184,6 +188,62 @@ def test_extreme_values(op_set, recipe):
         _, dx, d_kernel, state = results(op_set, X, np.where(first, value, dy), new_set(recipe))
         assert not np.isfinite([dx[0, 0], d_kernel[:, 0]]).any()
         assert all(np.isfinite(each).all() for each in jax.tree.leaves(state))
+
+
+@each_op
+@pytest.mark.parametrize("size", [1e-6, 1e4])
+def test_a_tensor_with_no_history_is_measured(op_set, size):
+    x, dy = np.float32(size) * X, normal(2, X.shape, scale=size**2)
+    assert_equal(results(op_set, x, dy, new_set())[:3], results(op_set, x, dy, new_set(Float8CurrentScaling()))[:3])
+    assert error(jax.jit(dense, static_argnums=2)(x, new_set(), op_set), x @ KERNEL) < 0.05
+
+
+def test_a_state_that_was_unscaled_like_a_gradient_does_no_harm():
+    dy, state = normal(2, X.shape), new_set()
+    for _ in range(3):
+        y, dx, _, state = results(AG, X, dy, state)
+        state = jax.tree.map(lambda leaf: leaf / 2**15, state)
+    assert max(error(y, X @ KERNEL), error(dx, dy @ KERNEL.T)) < 0.1
+
+
+def test_a_scale_that_is_given_without_a_history_is_used():
+    def made(scale):
+        metas = te.QuantizeMetaSet(*[te.QuantizeMeta(scale=np.float32([scale]))] * 3)
+        return te.QuantizerFactory.create_set(fp8_recipe=RECIPE, quantize_meta_set=metas).x
+
+    assert_equal([made(3).scale_for(jnp.float32(7)), made(1).scale_for(jnp.float32(7))], [3, 64])
+
+
+def test_a_new_layer_that_shares_a_gather_with_a_trained_one_is_measured():
+    x = 1e-4 * X
+    trained = results(AG, x, X, new_set())[3]
+    layers = [functools.partial(dense, quantizers=state) for state in (trained, new_set())]
+    assert error(jax.jit(lambda: te.share_gather(x, *layers))()[1], x @ KERNEL) < 0.05
+
+
+@pytest.mark.parametrize("ambient", [None, DelayedScaling(4), DelayedScaling(0, Format.E4M3, 4, "most_recent")])
+def test_a_state_is_advanced_by_its_own_recipe(ambient):
+    layer = nn.Dense(32, False, dot_general_cls=te.flax.make_dot_general_cls(RECIPE, AG.forward))
+    variables, state = jax.jit(layer.init)(jax.random.key(0), X), new_set()
+    grad, name = jax.jit(jax.grad(lambda variables, x: layer.apply(variables, x).sum())), "_overwrite_with_gradient"
+    with te.autocast(True, ambient):
+        for factor in (9, 1):
+            variables = te.update_collections({name: grad(variables, factor * X)[name]}, variables)
+            state = te.next_fp8_state(state, four_uses("scan")(state, KERNEL, factor * X)[0])
+    (of_hook,) = variables[name].values()
+    assert_equal(of_hook["x_amax_history"], np.abs(X).max() * np.float32([0, 0, 9, 1]))
+    assert_equal(of_hook["x_scale"], 448 / 9 / np.abs(X).max())
+    assert_equal(state.x.scale, 448 / 9 / np.abs(X).max((1, 2)).sum())
+
+
+@each_op
+@pytest.mark.parametrize("recipe", [Float8CurrentScaling(), RECIPE], ids=["current", "delayed"])
+def test_a_nan_or_an_infinity_leaves_the_other_tokens_right(op_set, recipe):
+    first, dy = np.indices(X.shape).sum(0) == 0, normal(2, X.shape)
+    for size, value in itertools.product(np.float32([1e-7, 1e5]), np.float32([np.inf, np.nan])):
+        y, dx, _, _ = results(op_set, *(np.where(first, value, size * array) for array in (X, dy)), new_set(recipe))
+        assert error(y[1:], size * X[1:] @ KERNEL) < 0.05
+        assert error(dx[1:], size * dy[1:] @ KERNEL.T) < 0.1
 
 
 def test_an_overflow_that_an_earlier_release_stored_does_not_freeze_the_scale():

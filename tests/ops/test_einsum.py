@@ -1,5 +1,6 @@
 """`collective_einsum`, and the `dot_general` hook with its operands in either order."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -80,6 +81,39 @@ def test_the_weights_first_inside_a_shard_map():
     with jax.set_mesh(mesh):
         y = jax.jit(jax.shard_map(layer, in_specs=(jax.P(None, TP), jax.P(DP, TP)), out_specs=jax.P(TP, DP)))(kernel, x)
     assert_close(y, jnp.einsum("hf,bsh->fbs", kernel, x), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("op_set", "letters"), [(AG, ("bsh", "hf", "bsf")), (RS, ("bsf", "fh", "bsh"))], ids=["gather", "scatter"]
+)
+@pytest.mark.parametrize("declared", [False, True])
+def test_inside_a_shard_map_no_order_of_dims_or_operands_gives_another_shape(op_set, letters, declared):
+    options = {"input_axes": (None,) * 3} if declared else {}
+    hook = te.collective_dot_general(op_set.forward, **options)
+    einsums = te.collective_einsum(op_set.forward, **options), partial(jnp.einsum, _dot_general=hook)
+    narrow, wide = {"s": TP}, {"f": TP}
+    splits = (narrow, wide, wide) if op_set is AG else (wide, wide, narrow)
+    accepted = set()
+    for terms in itertools.product(*(["".join(order) for order in itertools.permutations(term)] for term in letters)):
+        if terms[0].index("b") > terms[0].index("s"):
+            continue
+        specs = [jax.P(*map(split.get, term)) for split, term in zip(splits, terms, strict=True)]
+        types = [jax.ShapeDtypeStruct([SIZES[letter] for letter in term], jnp.float32) for term in terms]
+        for einsum, (first, second) in itertools.product(einsums, [(0, 1), (1, 0)]):
+            subscripts = f"{terms[first]},{terms[second]}->{terms[2]}"
+            mapped = jax.shard_map(
+                partial(einsum, subscripts), in_specs=(specs[first], specs[second]), out_specs=specs[2]
+            )
+            try:
+                with jax.set_mesh(mesh_of(1, 2)), te.use_backend("xla"):
+                    shape = jax.eval_shape(mapped, types[first], types[second]).shape
+            except ValueError as error:
+                if declared or "cannot tell which operand is the input" not in str(error):
+                    raise
+                continue
+            assert shape == types[2].shape, subscripts
+            accepted.add(subscripts)
+    assert "{},{}->{}".format(*letters) in accepted
 
 
 @pytest.mark.usefixtures("ring")

@@ -6,7 +6,7 @@ from typing import Any
 
 from te_cgemm._src.config import contexts
 from te_cgemm._src.config.contexts import MeshResource
-from te_cgemm._src.fp8.recipes import DelayedScaling, as_recipe
+from te_cgemm._src.fp8.recipes import LEFT_OUT, as_recipe
 
 
 @contextmanager
@@ -15,13 +15,16 @@ def autocast(enabled: bool = False, recipe: Any = None, mesh_resource: MeshResou
 
     Args:
         enabled: Whether Flax layers, and quantizer sets that are made inside, use FP8.
-        recipe: One from :mod:`te_cgemm.recipe`, or Transformer Engine's of the same name. None is delayed scaling.
+        recipe: One from :mod:`te_cgemm.recipe`, or Transformer Engine's of the same name. None is current scaling,
+            and layers then also keep the variables of TE's default, delayed scaling, without using them.
         mesh_resource: As for :func:`global_shard_guard`.
 
     Raises:
         NotImplementedError: The recipe, or one of its options, is not supported.
     """
-    chosen = as_recipe(DelayedScaling() if recipe is None else recipe) if enabled else None
+    chosen: Any = None
+    if enabled:
+        chosen = LEFT_OUT if recipe is None else as_recipe(recipe)
     with contexts.recipe(chosen), contexts.global_shard_guard(mesh_resource):
         yield
 

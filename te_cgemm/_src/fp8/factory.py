@@ -5,6 +5,7 @@ import enum
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from te_cgemm._src.compat.meshes import ambient_mesh
@@ -111,7 +112,7 @@ class QuantizerFactory:
         return make() if n_quantizer_sets == 1 else tuple(make() for _ in range(n_quantizer_sets))
 
 
-def is_fp8_available(scaling_mode: Any = ScalingMode.DELAYED_TENSOR_SCALING, gpu_id: Any = None) -> tuple[bool, str]:
+def is_fp8_available(scaling_mode: Any = ScalingMode.CURRENT_TENSOR_SCALING, gpu_id: Any = None) -> tuple[bool, str]:
     """Whether the current mesh's devices can run this kind of FP8, and if not, why. A CPU can, by emulation.
 
     Args:
@@ -156,9 +157,13 @@ def _with_meta(quantizer: Quantizer, metas: Any, role: str) -> Quantizer:
     given, recipe = dict(getattr(metas, role).get_kwargs_dictionary()), quantizer.recipe
     known = ("scale", "amax_history", "margin", "amax_compute_algo") * isinstance(recipe, DelayedScaling)
     if unknown := given.keys() - known:
-        raise ValueError(f"quantize_meta_set.{role} has {min(unknown)}, which {type(recipe).__name__} lacks. Omit it.")
+        raise ValueError(
+            f"quantize_meta_set.{role} has {min(unknown)}, which {type(recipe).__name__} lacks. Omit it, or pass "
+            "fp8_recipe=te_cgemm.recipe.DelayedScaling()."
+        )
     if not isinstance(recipe, DelayedScaling):
         return quantizer
+    has_only_a_scale = "scale" in given and "amax_history" not in given
     scale, history = (jnp.asarray(given.pop(name, getattr(quantizer, name)), jnp.float32) for name in known[:2])
     if scale.size != 1 or history.ndim != 1:
         raise ValueError(
@@ -167,4 +172,7 @@ def _with_meta(quantizer: Quantizer, metas: Any, role: str) -> Quantizer:
         )
     options = {name: getattr(value, "value", value) for name, value in given.items()}  # TE's algorithm is an enum.
     recipe = dataclasses.replace(recipe, amax_history_len=history.size, **options)
+    if has_only_a_scale:  # Without the magnitude that it was fitted to, the scale would give way to a measured one.
+        amax = float(jnp.finfo(quantizer.q_dtype).max) / 2**recipe.margin / jax.lax.stop_gradient(scale.reshape(()))
+        history = history.at[-1].set(jnp.where(scale.reshape(()) == 1, 0, amax))
     return Quantizer(recipe, quantizer.q_dtype, scale.reshape(1), history)

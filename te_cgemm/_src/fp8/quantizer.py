@@ -1,9 +1,9 @@
-"""How one tensor is scaled into FP8. Finite tensors get the same values and scales as in Transformer Engine."""
+"""How one tensor is scaled into FP8. Values and scales are those of Transformer Engine, wherever its own are sound."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from te_cgemm._src.fp8.recipes import DelayedScaling, MXFP8BlockScaling, Recipe
 BLOCK = 32
 _MANTISSA_BITS = 23
 _LARGEST_SCALE = 2.0**126  # Its inverse is the smallest normal float32.
+_LEAST_RANGE_IN_USE = 2.0**-10
+Tree = TypeVar("Tree")
 
 
 @jax.tree_util.register_dataclass
@@ -30,10 +32,23 @@ class Quantizer:
     def by_block(self) -> bool:
         return isinstance(self.recipe, MXFP8BlockScaling)
 
+    def measure(self, tree: Any) -> "Amax":
+        """Measure the arrays of `tree` on this device."""
+        amax = Amax.of(tree)
+        return amax if self.amax_history is not None else amax._replace(overall=amax.finite)
+
     def scale_for(self, amax: jax.Array) -> jax.Array:
-        """The factor that a whole tensor is multiplied by."""
-        scale = self.mended().scale
-        return self._fitting_scale(amax, 0, jnp.float32(1)) if scale is None else scale.reshape(())
+        """Return the factor for a whole tensor whose largest finite magnitude is `amax`.
+
+        Delayed scaling follows `amax` too where its state is of no use: it has no history, or its scale is far too
+        small for that history, as when the state's "gradient" has been clipped or unscaled along with the real ones.
+        """
+        measured = self._fitting_scale(amax, 0, jnp.float32(1))
+        state = self.mended()
+        if state.scale is None or state.amax_history is None:
+            return measured
+        is_of_use = self._range_in_use(state.scale, state.amax_history) > _LEAST_RANGE_IN_USE
+        return jnp.where(is_of_use, state.scale, measured).reshape(())
 
     def cast(self, x: jax.Array, scale: jax.Array) -> jax.Array:
         """A finite value saturates. An infinite one becomes NaN, so that a loss scaler still sees the overflow."""
@@ -71,8 +86,7 @@ class Quantizer:
         if self.amax_history is None or self.scale is None:
             return self
         history, scale = _finite(self.amax_history), jnp.where(_finite(self.scale) > 0, self.scale, 1)
-        excess = scale * self.basis(history) * (2**self._margin / self._largest)
-        uses = jnp.maximum(jnp.ceil(jnp.sqrt(excess) - 0.01), 1)
+        uses = jnp.maximum(jnp.ceil(jnp.sqrt(self._range_in_use(scale, history)) - 0.01), 1)
         history = jnp.concatenate([history[..., :-1] / uses, history[..., -1:]], axis=-1)
         scale = jnp.where(uses > 1, self._fitting_scale(self.basis(history), self._margin, scale), scale)
         return dataclasses.replace(self, scale=jnp.minimum(scale, _LARGEST_SCALE), amax_history=history)
@@ -81,6 +95,10 @@ class Quantizer:
         """The magnitude that delayed scaling fits its scale to."""
         follows_max = isinstance(self.recipe, DelayedScaling) and self.recipe.amax_compute_algo == "max"
         return history.max(-1, keepdims=True) if follows_max else history[..., -1:]
+
+    def _range_in_use(self, scale: jax.Array, history: jax.Array) -> jax.Array:
+        """Return 1 for a scale that is fitted to the history, and more for one that would clip it."""
+        return scale * self.basis(history) * (2**self._margin / self._largest)
 
     def _fitting_scale(self, amax: jax.Array, margin: float, otherwise: jax.Array) -> jax.Array:
         return jnp.where(_finite(amax) > 0, jnp.minimum(self._largest / amax / 2**margin, _LARGEST_SCALE), otherwise)
@@ -94,23 +112,31 @@ class Quantizer:
         return float(jnp.finfo(self.q_dtype).max)
 
 
-def largest_magnitude(tree: Any, at_once: bool = False) -> jax.Array:
-    """Over the arrays of `tree` on this device. NaN if there is one.
+class Amax(NamedTuple):
+    """A tensor's largest magnitude."""
 
-    `at_once` reads a ring's chunks in one kernel, which saves launches but must wait for the last of them.
-    """
-    groups: dict[Any, jax.Array] = {}
-    for number, leaf in enumerate(map(jnp.abs, jax.tree.leaves(tree))):
-        key = leaf.shape if at_once else number
-        groups[key] = jnp.maximum(groups[key], leaf) if key in groups else leaf
-    return jnp.stack([each.max(initial=0).astype(jnp.float32) for each in groups.values()]).max()
+    finite: jax.Array  # For the scale, so that one token's NaN or infinity does not spoil the others.
+    overall: jax.Array  # For the history, which must know of an overflow.
+
+    @staticmethod
+    def of(tree: Any, dims: tuple[int, ...] | None = None) -> "Amax":
+        magnitudes = [jnp.abs(leaf) for leaf in jax.tree.leaves(tree)]
+        return Amax(_largest_of(list(map(_finite, magnitudes)), dims), _largest_of(magnitudes, dims))
 
 
-def on_all_devices(magnitudes: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    """Inside `shard_map`, the largest of each over the devices on which they differ, from one collective."""
+def _largest_of(arrays: Sequence[jax.Array], dims: tuple[int, ...] | None) -> jax.Array:
+    by_shape: dict[tuple[int, ...], jax.Array] = {}  # One kernel then reads all of a ring's chunks.
+    for array in arrays:
+        by_shape[array.shape] = jnp.maximum(by_shape[array.shape], array) if array.shape in by_shape else array
+    return jnp.stack([array.max(dims, initial=0).astype(jnp.float32) for array in by_shape.values()]).max(0)
+
+
+def on_all_devices(magnitudes: Tree) -> Tree:
+    """Inside `shard_map`, return the largest of each over the devices on which they differ, from one collective."""
+    leaves, structure = jax.tree.flatten(magnitudes)
     # As integers NaN is above infinity. A collective's floating-point maximum may drop it.
-    bits = jnp.abs(jnp.stack(list(magnitudes.values()))).view(jnp.int32)
-    return dict(zip(magnitudes, jax.lax.pmax(bits, tuple(sorted(varying_axes(bits)))).view(jnp.float32), strict=True))
+    bits = jnp.abs(jnp.stack(leaves)).view(jnp.int32)
+    return jax.tree.unflatten(structure, jax.lax.pmax(bits, tuple(sorted(varying_axes(bits)))).view(jnp.float32))
 
 
 def sums_dtype(result: Any) -> Any:

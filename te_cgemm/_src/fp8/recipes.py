@@ -64,12 +64,23 @@ _FIXED = {
     "backward_override": None,
     "enable_2d_quantization": False,
 }
+LEFT_OUT = "left out"  # The context's value inside an `autocast` that turns FP8 on and names no recipe.
 
 
 def current_recipe() -> Recipe | None:
-    """That of the innermost `autocast`, be it ours or Transformer Engine's."""
+    """Return the recipe of the innermost `autocast`, be it ours or Transformer Engine's."""
     recipe = contexts.recipe.value
+    if recipe is LEFT_OUT:
+        return Float8CurrentScaling()
     return None if recipe is None else as_recipe(recipe)
+
+
+def stored_recipe() -> Recipe | None:
+    """Return the recipe whose variables a new layer holds.
+
+    Checkpoints and training loops that name no recipe have the variables of TE's default, so layers keep that tree.
+    """
+    return DelayedScaling() if contexts.recipe.value is LEFT_OUT else current_recipe()
 
 
 def as_recipe(recipe: Any) -> Recipe:

@@ -1,9 +1,7 @@
 """What a call does with delayed scaling's state before it quantizes anything."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -14,48 +12,33 @@ from jax.custom_derivatives import SymbolicZero
 from te_cgemm._src.fp8.quantizer import Quantizer
 from te_cgemm._src.fp8.sets import QuantizerSet
 
-_FORGOTTEN = (
-    "A layer with DelayedScaling is differentiated, but its FP8 state is not, so its scales will never change. Its "
-    "gradients are scaled as in Float8CurrentScaling, and its inputs may be clipped. Differentiate with respect to "
-    "the state too (te_cgemm.nnx.Fp8Meta in NNX, the state's collection in Linen, or the quantizer set) and apply it "
-    "with te_cgemm.next_fp8_state. Or use Float8CurrentScaling, which has no state."
-)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Watched(Quantizer):
-    """A scale that never learns from the gradient would round a small one to zero for ever."""
-
-    is_forgotten: Any = None  # 0 or 1. It is a constant, so XLA compiles only one of the two scales.
-
-    def scale_for(self, amax: jax.Array) -> jax.Array:
-        current = Quantizer(self.recipe, self.q_dtype).scale_for(amax)
-        return jnp.where(self.is_forgotten > 0, current, super().scale_for(amax))
-
 
 def watched(quantizers: QuantizerSet, operands: Any) -> QuantizerSet:
-    """The set, made to notice if `operands` are differentiated and its state is not."""
-    own, scales = quantizers.dgrad, [each.scale for each in quantizers.all() if each.scale is not None]
-    if own is None or not scales:
-        return quantizers
-    dgrad = _Watched(own.recipe, own.q_dtype, own.scale, own.amax_history, _is_forgotten(scales, operands))
-    return dataclasses.replace(quantizers, dgrad=dgrad)
+    """Return the set without its history, if `operands` are differentiated and its state is not.
+
+    Such a state never advances, while training moves the tensors away from it. With no history they are measured.
+    """
+
+    def watch(quantizer: Quantizer) -> Quantizer:
+        if quantizer.amax_history is None:
+            return quantizer
+        history = quantizer.amax_history * _advances(quantizer.scale, operands)
+        return dataclasses.replace(quantizer, amax_history=history)
+
+    return QuantizerSet(*map(watch, quantizers.all()))
 
 
 @jax.custom_jvp
-def _is_forgotten(scales: Any, operands: Any) -> jax.Array:
-    return jnp.float32(0)
+def _advances(scale: jax.Array, operands: Any) -> jax.Array:
+    return jnp.float32(1)
 
 
 def _look_at_tangents(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
-    if forgotten := any(isinstance(each, SymbolicZero) for each in tangents[0]):
-        warnings.warn(_FORGOTTEN, stacklevel=2)
-    answer = jnp.float32(forgotten)
+    answer = jnp.float32(not isinstance(tangents[0], SymbolicZero))
     return answer, SymbolicZero(jax.typeof(answer))
 
 
-_is_forgotten.defjvp(_look_at_tangents, symbolic_zeros=True)
+_advances.defjvp(_look_at_tangents, symbolic_zeros=True)
 
 
 def shared(sets: Sequence[QuantizerSet]) -> QuantizerSet:
@@ -68,7 +51,9 @@ def _shared(sets: tuple[QuantizerSet, ...]) -> QuantizerSet:
     def merged(*quantizers: Quantizer) -> Quantizer:
         mended = [each.mended() for each in quantizers]
         largest = jax.tree.map(lambda *leaves: reduce(jnp.maximum, leaves), *mended)
-        return dataclasses.replace(largest, scale=jnp.array([each.scale for each in mended]).min(0))
+        all_have_a_history = jnp.array([quantizer.amax_history for quantizer in mended]).any(-1).all()
+        scale = jnp.array([quantizer.scale for quantizer in mended]).min(0)
+        return dataclasses.replace(largest, scale=scale, amax_history=largest.amax_history * all_have_a_history)
 
     return QuantizerSet(*map(merged, *(each.all() for each in sets)))
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from te_cgemm._src.fp8.quantizer import Quantizer, largest_magnitude, on_all_devices
+from te_cgemm._src.fp8.quantizer import Amax, Quantizer, on_all_devices
 
 
 class Operand(NamedTuple):
@@ -17,15 +17,15 @@ def of_rows(quantizer: Quantizer | None, rows: jax.Array, travels: bool = False)
     """Rows that will travel have the same scale on all devices."""
     if quantizer is None:
         return Operand(rows)
-    amax = largest_magnitude(rows)
-    scale = quantizer.scale_for(on_all_devices({"rows": amax})["rows"] if travels else amax)
+    amax = Amax.of(rows).finite
+    scale = quantizer.scale_for(on_all_devices(amax) if travels else amax)
     return Operand(quantizer.cast(rows, scale), scale)
 
 
 def of_weights(quantizer: Quantizer | None, weights: jax.Array) -> Operand:
     if quantizer is None:
         return Operand(weights)
-    scale = quantizer.scale_for(jnp.abs(weights).max((1, 2), initial=0).astype(jnp.float32))
+    scale = quantizer.scale_for(Amax.of(weights, (1, 2)).finite)
     return Operand(quantizer.cast(weights, scale[:, None, None]), scale)
 
 

@@ -11,7 +11,6 @@ from te_cgemm._src.compat.variance import vary_over, varying_axes
 from te_cgemm._src.fp8.quantizer import (
     Quantizer,
     expand_blocks,
-    largest_magnitude,
     on_all_devices,
     sums_dtype,
     unscaled,
@@ -85,11 +84,11 @@ _dot.defvjp(_forward, _backward)
 
 
 def _quantize(quantizer: Quantizer, array: jax.Array) -> _Quantized:
-    (amax,) = on_all_devices({"array": largest_magnitude(array)}).values()
+    amax = on_all_devices(quantizer.measure(array))
     if quantizer.by_block:
-        return _Quantized(array, jnp.float32(1), amax)
-    scale = quantizer.scale_for(amax)
-    return _Quantized(quantizer.cast(array, scale), scale, amax)
+        return _Quantized(array, jnp.float32(1), amax.overall)
+    scale = quantizer.scale_for(amax.finite)
+    return _Quantized(quantizer.cast(array, scale), scale, amax.overall)
 
 
 def _in_blocks(quantizer: Quantizer, array: jax.Array, dims: range) -> jax.Array:

@@ -17,7 +17,7 @@ from te_cgemm._src.backends.fences import after
 from te_cgemm._src.backends.fp8 import Scales, gemms_for
 from te_cgemm._src.backends.marks import Scope
 from te_cgemm._src.compat.variance import varying_axes
-from te_cgemm._src.fp8.quantizer import largest_magnitude, on_all_devices
+from te_cgemm._src.fp8.quantizer import on_all_devices
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.linear.relay import Baton
 from te_cgemm._src.linear.remat import as_dot_result
@@ -121,18 +121,16 @@ def _backward(product: Product, stored_dtypes: Any, saved: Any, cotangents: Any)
 
 
 def _measure(quantizers: QuantizerSet, **operands: Any) -> tuple[Scales, Scales]:
-    """This device's largest magnitudes, and the scales. All devices share those, so no result depends on the mesh."""
+    """Return the largest magnitudes and the scales. All devices share them, so no result depends on the mesh."""
     if quantizers.x is None or quantizers.x.by_block:
         return {}, {}
-    # XLA drops the one that a recipe does not read, so delayed scaling waits for no other device.
-    now = on_all_devices({role: largest_magnitude(value, at_once=True) for role, value in operands.items()})
-    for_later = {role: largest_magnitude(value) for role, value in operands.items()}
-    return for_later, {role: getattr(quantizers, role).scale_for(amax) for role, amax in now.items()}
+    amaxes = on_all_devices({role: getattr(quantizers, role).measure(value) for role, value in operands.items()})
+    scales = {role: getattr(quantizers, role).scale_for(amax.finite) for role, amax in amaxes.items()}
+    return {role: amax.overall for role, amax in amaxes.items()}, scales
 
 
 def _next_state(quantizers: QuantizerSet, amaxes: Scales) -> QuantizerSet:
-    seen = on_all_devices(amaxes) if amaxes else {}
-    return dataclasses.replace(quantizers, **{role: getattr(quantizers, role).after(seen[role]) for role in seen})
+    return dataclasses.replace(quantizers, **{role: getattr(quantizers, role).after(amaxes[role]) for role in amaxes})
 
 
 def _quantizing(backend: Backend, quantizers: QuantizerSet, scales: Scales) -> Backend:

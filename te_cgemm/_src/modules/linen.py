@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from te_cgemm._src.compat.meshes import ambient_mesh
-from te_cgemm._src.fp8.recipes import current_recipe
+from te_cgemm._src.fp8.recipes import Recipe, current_recipe, stored_recipe
 from te_cgemm._src.fp8.sets import NVTE_FP8_COLLECTION_NAME, QuantizerSet, make_set
 from te_cgemm._src.linear.activation import Function
 from te_cgemm._src.modules import apply, parameters
@@ -23,6 +23,18 @@ Names = tuple[str | None, ...]
 def _unboxed(boxed: Mapping[str, Any]) -> dict[str, jax.Array]:
     # Flax's own constraint fails on Explicit meshes and on axes that do not divide. The ops apply the same one.
     return {name: box.value if isinstance(box, nn.Partitioned) else nn.unbox(box) for name, box in boxed.items()}
+
+
+def quantizers_of(module: nn.Module, collection: str, recipe: Recipe | None, postfix: str = "") -> QuantizerSet:
+    """Return a set whose state is in the module's variables. Without a `recipe` it follows the enclosing `autocast`."""
+
+    def store(name: str, initial: jax.Array) -> jax.Array:
+        return module.variable(collection, name, lambda: initial).value
+
+    used, stored = recipe or current_recipe(), recipe or stored_recipe()
+    if stored != used and module.is_initializing() and module.is_mutable_collection(collection):
+        make_set(stored, store, postfix)
+    return make_set(used, store, postfix)
 
 
 class Layer(nn.Module):
@@ -46,10 +58,7 @@ class Layer(nn.Module):
 
     @nn.nowrap
     def _quantizers(self, postfix: str = "") -> QuantizerSet:
-        def store(name: str, initial: jax.Array) -> jax.Array:
-            return self.variable(NVTE_FP8_COLLECTION_NAME, name, lambda: initial).value
-
-        return make_set(current_recipe(), store, postfix)
+        return quantizers_of(self, NVTE_FP8_COLLECTION_NAME, None, postfix)
 
     @nn.nowrap
     def _only_needs_shapes(self) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 from flax import linen as nn
 
-from te_cgemm._src.fp8.recipes import Recipe, as_recipe, current_recipe
-from te_cgemm._src.fp8.sets import HOOK_COLLECTION, make_set
+from te_cgemm._src.fp8.recipes import Recipe, as_recipe
+from te_cgemm._src.fp8.sets import HOOK_COLLECTION
+from te_cgemm._src.modules.linen import quantizers_of
 from te_cgemm._src.ops.hook import CollectiveDotGeneral, collective_dot_general
 from te_cgemm._src.partition.collectives import CollectiveOp
 from te_cgemm._src.partition.logical import LogicalAxes
@@ -42,9 +43,6 @@ def _class_for(recipe: Recipe | None, hook: CollectiveDotGeneral) -> type[nn.Mod
     class TEWrapper_dot_general(nn.Module):
         @nn.compact
         def __call__(self, *operands: Any, **options: Any) -> jax.Array:
-            def store(name: str, initial: jax.Array) -> jax.Array:
-                return self.variable(HOOK_COLLECTION, name, lambda: initial).value
-
-            return hook.apply(make_set(recipe or current_recipe(), store), *operands, **options)
+            return hook.apply_for_a_module(quantizers_of(self, HOOK_COLLECTION, recipe), *operands, **options)
 
     return TEWrapper_dot_general

@@ -9,7 +9,7 @@ import jax
 
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.config.contexts import global_shard_guard
-from te_cgemm._src.fp8.recipes import Recipe, as_recipe, current_recipe
+from te_cgemm._src.fp8.recipes import Recipe, as_recipe, current_recipe, stored_recipe
 from te_cgemm._src.fp8.sets import QuantizerSet, make_set
 from te_cgemm._src.modules import apply, linen, linen_mixture, parameters
 from te_cgemm._src.modules.parameters import Parameter
@@ -72,7 +72,7 @@ class _Layer(_HoldsFp8State):
             )
             setattr(self, each.name, nnx.Param(value, **metadata))
         for postfix in postfixes:
-            self._add_state(current_recipe(), postfix)
+            self._add_state(stored_recipe(), postfix)
 
     def _params(self) -> dict[str, jax.Array]:
         return {name: getattr(self, name)[...] for name in self.parameter_names}
@@ -81,10 +81,10 @@ class _Layer(_HoldsFp8State):
 class DotGeneral(_HoldsFp8State):
     def __init__(self, recipe: Recipe | None, hook: CollectiveDotGeneral) -> None:
         self.recipe, self.hook = nnx.static(recipe), nnx.static(hook)
-        self._add_state(recipe or current_recipe())
+        self._add_state(recipe or stored_recipe())
 
     def __call__(self, *operands: Any, **options: Any) -> jax.Array:
-        return self.hook.apply(self._quantizers(recipe=self.recipe), *operands, **options)
+        return self.hook.apply_for_a_module(self._quantizers(recipe=self.recipe), *operands, **options)
 
 
 def make_dot_general_cls(

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from te_cgemm._src.compat.interception import refuse_a_rule_of_qwix
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.fp8.limits import require_device
 from te_cgemm._src.fp8.recipes import Float8CurrentScaling
@@ -97,6 +98,8 @@ def projection(
 ) -> Projection:
     """`names` are the arguments that held the weights, the bias and the weights' logical `axes`."""
     mesh, op, contracting = ambient_mesh(), settings.op, settings.contracting
+    if quantizers or not op.is_none:
+        refuse_a_rule_of_qwix()
     bias = optional_shaped(names[1], bias, weights.shape[contracting:], f"the features of {names[0]}")
     layout = layout_of(names[2], axes, weights.ndim, op)
     if layout and mesh and not op.is_none and size_of(tpsp := roles_of(mesh).tpsp, mesh) > 1:

@@ -9,6 +9,7 @@ import opt_einsum
 
 from te_cgemm._src.ops import arguments
 from te_cgemm._src.ops.hook import CollectiveDotGeneral, Result, collective_dot_general, stateless_set
+from te_cgemm._src.ops.operands import Operand
 from te_cgemm._src.partition.collectives import CollectiveOp
 from te_cgemm._src.partition.logical import LogicalAxes
 
@@ -22,9 +23,8 @@ def collective_einsum(
 ) -> "CollectiveEinsum":
     """A stand-in for `jnp.einsum` on an input and its weights, in either order. It also suits `nnx.Einsum(einsum_op=)`.
 
-    Each letter must stand in exactly two of the input, the weights and the result, in any order. The input is the
-    operand with the ellipsis. Without one, the weights are the operand that has the result's last letter. In all else
-    it is like :func:`collective_dot_general`.
+    Each letter must stand in exactly two of the input, the weights and the result, in any order. An ellipsis
+    marks its operand as the input. In all else it is like :func:`collective_dot_general`.
 
     Args:
         op: The collective to hide behind the GEMM.
@@ -54,21 +54,18 @@ class CollectiveEinsum:
             raise TypeError(
                 "collective_einsum takes a string of subscripts and two operands. Use jnp.einsum for others."
             )
-        terms, output = _parse(subscripts, operands)
-        fits = _is_projection(terms, output, operands)
-        op, quantizers = self.hook.op_for(*operands, out_sharding), stateless_set(*operands, fits)
-        if op.is_none and not quantizers:
+        op, quantizers = self.hook.op_for(*operands, out_sharding), stateless_set()
+        if self.hook.is_intercepted(*operands, out_sharding) or (op.is_none and not quantizers):
             options = {"precision": precision, "preferred_element_type": preferred_element_type}
             return jnp.einsum(subscripts, *operands, **options, out_sharding=out_sharding)
-        if not fits:
+        terms, output = _parse(subscripts, operands)
+        if not _is_projection(terms, output, operands):
             raise ValueError(
                 f"{subscripts!r} is not a projection: each letter must stand once in exactly two of the operands and "
                 "the result, with one size, and some letter must be summed. Use jnp.einsum for it."
             )
         written = subscripts.partition("->")[0].split(",")
-        first = max(
-            (0, 1), key=lambda i: (self.hook.fits_ranks(operands[i]), "..." in written[i], output[-1:] not in terms[i])
-        )
+        first = self.hook.index_of_input(op, *(_described(*pair, output) for pair in zip(terms, written, strict=True)))
         x, weights = (arguments.floating(f"operands[{i}]", operands[i]) for i in (first, 1 - first))
         of_x, of_weights = terms[first], terms[1 - first]
         summed = [each for each in of_x if each in of_weights]
@@ -85,6 +82,11 @@ def _parse(subscripts: str, operands: tuple[Any, ...]) -> tuple[list[str], str]:
     """The letters of each operand and of the result, with any ellipsis spelled out. Only the ranks matter to that."""
     _, parsed = opt_einsum.contract_path(subscripts, *((1,) * jnp.ndim(each) for each in operands), shapes=True)
     return parsed.input_subscripts.split(","), parsed.output_subscript
+
+
+def _described(term: str, written: str, output: str) -> Operand:
+    contracted = tuple(dim for dim, letter in enumerate(term) if letter not in output)
+    return Operand(len(term), contracted, output[-1:] in term, "..." in written)
 
 
 def _is_projection(terms: list[str], output: str, operands: tuple[Any, ...]) -> bool:

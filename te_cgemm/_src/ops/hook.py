@@ -1,6 +1,5 @@
 """A stand-in for `lax.dot_general`, for the `dot_general=` of stock Flax layers."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,16 +7,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from te_cgemm._src.compat.interception import interceptor, interceptor_of_this_layer
 from te_cgemm._src.compat.meshes import ambient_mesh
-from te_cgemm._src.fp8.recipes import DelayedScaling, current_recipe
-from te_cgemm._src.fp8.sets import QuantizerSet, make_set, noop_quantizer_set
+from te_cgemm._src.fp8.recipes import DelayedScaling, Float8CurrentScaling, current_recipe
+from te_cgemm._src.fp8.sets import QuantizerSet, make_set
 from te_cgemm._src.linear.project import project
 from te_cgemm._src.linear.projection import Settings
 from te_cgemm._src.ops import arguments
 from te_cgemm._src.ops.dense import contract_inner_dims
+from te_cgemm._src.ops.operands import Operand, index_of_input
 from te_cgemm._src.partition.collectives import CollectiveOp, require_op
 from te_cgemm._src.partition.layout import Layout, from_spec
 from te_cgemm._src.partition.logical import LogicalAxes
+from te_cgemm._src.partition.waste import Waste
+from te_cgemm._src.selection.waste import report_left_to_xla
 
 _NAMES = ("rhs", "", "kernel_axes")
 
@@ -32,11 +35,12 @@ def collective_dot_general(
     """A stand-in for `lax.dot_general`, to pass as the `dot_general=` of a stock Flax layer.
 
     It has the layouts and errors of :func:`dense`, and takes no batch dims. With no mesh it has no collective.
-    Inside :func:`autocast` it uses FP8. It cannot hold the state of delayed scaling, so with that recipe it warns and
-    does not quantize: use :func:`te_cgemm.flax.make_dot_general_cls` then.
+    Inside :func:`autocast` it uses FP8. It cannot hold the state of delayed scaling, so under that recipe it scales as
+    current scaling does. To keep the state, use :func:`te_cgemm.flax.make_dot_general_cls`.
 
-    The input is the operand whose last dims are contracted. If both are such, it is the one with more dims, and else
-    the first. For a model that is written with einsum, use :func:`collective_einsum`.
+    The operands may come in either order: the manual says how the input is told from the weights. For a model that is
+    written with einsum, use :func:`collective_einsum`. Where a library such as qwix intercepts the layer's dot, the
+    hook hands it that dot, and hides no transfer.
 
     Args:
         op: The collective to hide behind the GEMM.
@@ -85,8 +89,19 @@ class CollectiveDotGeneral:
         *,
         out_sharding: Any = None,
     ) -> jax.Array:
-        quantizers = stateless_set(lhs, rhs, is_projection=not any(map(len, dimension_numbers[1])))
-        return self.apply(quantizers, lhs, rhs, dimension_numbers, precision, preferred_element_type, out_sharding)
+        operands = lhs, rhs, dimension_numbers, precision, preferred_element_type
+        if self.is_intercepted(lhs, rhs, out_sharding):
+            return jax.lax.dot_general(*operands, out_sharding=out_sharding)
+        return self.apply(stateless_set(), *operands, out_sharding)
+
+    def apply_for_a_module(self, quantizers: QuantizerSet, *operands: Any, **options: Any) -> jax.Array:
+        """For a hook that is a module of its own, in which no library would find the layer's rule or weights."""
+        if library := interceptor():
+            raise NotImplementedError(
+                f"{library} intercepts dot_general, and cannot see into a hook from make_dot_general_cls. Use "
+                "te_cgemm.collective_dot_general."
+            )
+        return self.apply(quantizers, *operands, **options)
 
     def apply(
         self,
@@ -107,12 +122,12 @@ class CollectiveDotGeneral:
         if any(map(len, batch_dims)):
             raise ValueError(
                 f"dimension_numbers={dimension_numbers} has batch dims, which {'FP8' if op.is_none else op} lacks. "
-                "Use lax.dot_general."
+                "Use lax.dot_general for this product."
             )
         lhs, rhs = arguments.floating("lhs", lhs), arguments.floating("rhs", rhs)
         lhs_dims, rhs_dims = arguments.contraction(contracting_dims, ("lhs", lhs.shape), ("rhs", rhs.shape))
         order = list(range(lhs.ndim + rhs.ndim - 2 * len(lhs_dims)))
-        if self._likeness_to_input(rhs, rhs_dims) > self._likeness_to_input(lhs, lhs_dims):
+        if self.index_of_input(op, Operand(lhs.ndim, lhs_dims, False), Operand(rhs.ndim, rhs_dims, True)):
             tokens = rhs.ndim - len(rhs_dims)
             lhs, rhs, lhs_dims, rhs_dims, order = rhs, lhs, rhs_dims, lhs_dims, order[tokens:] + order[:tokens]
         result = Result(order, precision, preferred_element_type, out_sharding)
@@ -123,12 +138,22 @@ class CollectiveDotGeneral:
         is_local = ambient_mesh() is None and jax.typeof(lhs).sharding.mesh.size <= 1
         return CollectiveOp.NONE if is_local or _is_left_unsummed(out_sharding) else self.op
 
-    def fits_ranks(self, x: jax.Array) -> int:
-        """Above zero if the number of logical axes says that `x` is the input, and below if it is the weights."""
-        as_input, as_weights = (
-            bool(each) and len(each or ()) == x.ndim for each in (self.input_axes, self.kernel_axes)
-        )
-        return as_input - as_weights
+    def index_of_input(self, op: CollectiveOp, lhs: Operand, rhs: Operand) -> int:
+        return index_of_input(lhs, rhs, op, (self.input_axes, self.kernel_axes))
+
+    def is_intercepted(self, lhs: jax.Array, rhs: Any, out_sharding: Any) -> bool:
+        """Return whether another library must get the caller's own dot. It may pass weights of its own type."""
+        if not (library := interceptor_of_this_layer()):
+            return False
+        if current_recipe():
+            raise NotImplementedError(
+                f"{library} intercepts this layer's dot, which then cannot run in FP8. Call the layer inside "
+                "autocast(enabled=False)."
+            )
+        if not (op := self.op_for(lhs, rhs, out_sharding)).is_none:
+            waste = Waste(f"{library} intercepts its dot", f"Only layers that {library} leaves alone are overlapped.")
+            report_left_to_xla(waste, op, lhs.shape[:-1], rhs.shape)
+        return True
 
     def multiply(
         self, op: CollectiveOp, quantizers: QuantizerSet, x: jax.Array, weights: jax.Array, dims: Any, result: Result
@@ -145,25 +170,15 @@ class CollectiveDotGeneral:
         projection = arguments.projection(_NAMES, settings, weights, None, self.kernel_axes, quantizers, result.layout)
         return project(x, projection).transpose(result.order)
 
-    def _likeness_to_input(self, operand: jax.Array, contracted: Sequence[int]) -> tuple[int, bool, int]:
-        tokens = operand.ndim - len(contracted)
-        contracts_last = min(contracted) == tokens
-        return self.fits_ranks(operand), contracts_last, tokens * contracts_last
-
 
 def _is_left_unsummed(sharding: Any) -> bool:
     """The caller will add up the devices' terms itself, so there is no collective to hide."""
     return bool(getattr(getattr(sharding, "spec", sharding), "unreduced", None))
 
 
-def stateless_set(lhs: jax.Array, rhs: jax.Array, is_projection: bool) -> QuantizerSet:
-    if (recipe := current_recipe()) is None:
-        return noop_quantizer_set
+def stateless_set() -> QuantizerSet:
+    """Return the quantizers of the enclosing `autocast`, for a caller that has no place for delayed scaling's state."""
+    recipe = current_recipe()
     if isinstance(recipe, DelayedScaling):
-        reason = "it cannot hold the state of DelayedScaling. Use make_dot_general_cls, or Float8CurrentScaling"
-    elif not is_projection or not all(jnp.issubdtype(each.dtype, jnp.floating) for each in (lhs, rhs)):
-        reason = "this dot has batch dims, or operands that are not floating-point. Use lax.dot_general for it"
-    else:
-        return make_set(recipe, lambda name, initial: initial)
-    warnings.warn(f"collective_dot_general runs without FP8, because {reason}.", stacklevel=3)
-    return noop_quantizer_set
+        recipe = Float8CurrentScaling(fp8_format=recipe.fp8_format)
+    return make_set(recipe, lambda name, initial: initial)

@@ -8,7 +8,6 @@ from layers import AG, RS, mesh_of, normal
 from transformer_engine.common import recipe as their_recipes
 
 import te_cgemm as te
-from te_cgemm._src.fp8.quantizer import largest_magnitude
 
 pytestmark = [pytest.mark.te, pytest.mark.usefixtures("blackwell")]
 RECIPES = {
@@ -34,11 +33,19 @@ def both(recipe):
 @pytest.mark.parametrize("role", ["x", "dgrad"])
 @pytest.mark.parametrize("name", TENSORS)
 def test_quantized_values_and_scales_are_equal(recipe, role, name):
+    """Where TE would scale by 1, for lack of a history or because of a NaN, we measure the finite entries."""
     x = jnp.asarray(TENSORS[name], jnp.float32)
     with both(recipe)[0], both(recipe)[1]:
         original, ours = (
             getattr(factory.create_set(), role) for factory in (theirs.quantize.QuantizerFactory, te.QuantizerFactory)
         )
+    if ours.amax_history is not None:
+        ours = ours.after(jnp.float32(3))
+        original.scale, original.amax_history = ours.scale, ours.amax_history
+    elif not ours.by_block and name in ("inf", "nan"):
+        x, spoiled = jnp.where(CORNER, 0, x), x
+        assert ours.measure(spoiled).finite == ours.measure(x).finite
+        name = "usual"
     for dim in (0, 1) if ours.by_block else (1,):
         expected = original.quantize(x, is_rowwise=dim == 1, is_colwise=dim == 0)
         if ours.by_block:
@@ -50,7 +57,7 @@ def test_quantized_values_and_scales_are_equal(recipe, role, name):
                     each[:, 1:] if dim == 0 else each[1:] for each in (values, expected.data, scales, expected_scales)
                 )
         else:
-            scale = ours.scale_for(largest_magnitude(x))
+            scale = ours.scale_for(ours.measure(x).finite)
             values, scales, expected_scales = ours.cast(x, scale), 1 / scale, expected.scale_inv[0]
         assert values.dtype == expected.data.dtype
         np.testing.assert_array_equal(scales, expected_scales)
@@ -66,6 +73,13 @@ def test_quantized_values_and_scales_are_equal(recipe, role, name):
 def step(layer, variables, x):
     y, pull_back = jax.vjp(lambda *args: jax.tree.leaves(layer.apply(*args))[0], variables, x)
     return y, *pull_back(jnp.asarray(normal(9, y.shape)))
+
+
+def with_a_history(layer, variables, x, collection):
+    """Without one, TE scales by 1 and we measure."""
+    if collection not in variables:
+        return variables
+    return variables | {collection: step(layer, variables, x)[1][collection]}
 
 
 @each_recipe
@@ -85,7 +99,7 @@ def test_results_are_far_closer_to_tes_than_those_are_to_float32(recipe, name, c
         jnp.asarray(normal(0, (2, 64, 64))),
     )
     with both(recipe)[0]:
-        variables = nn.unbox(original.init(jax.random.key(0), x))
+        variables = with_a_history(original, nn.unbox(original.init(jax.random.key(0), x)), x, "fp8_metas")
         expected = step(original, variables, x)
     exact = step(original, {"params": variables["params"]}, x)
     with both(recipe)[1], jax.set_mesh(mesh_of(2, 2)):
@@ -123,7 +137,7 @@ def test_the_hook_opens_the_state_of_tes_hook_and_advances_it_alike():
     original = nn.Dense(128, dot_general_cls=theirs.flax.make_dot_general_cls(recipe))
     ours = nn.Dense(128, dot_general_cls=te.flax.make_dot_general_cls(recipe, AG.forward))
     with theirs.autocast(False, mesh_resource=theirs.MeshResource()):
-        variables = original.init(jax.random.key(0), x)
+        variables = with_a_history(original, original.init(jax.random.key(0), x), x, "_overwrite_with_gradient")
         expected = step(original, variables, x)
     with jax.set_mesh(mesh_of(2, 2)):
         actual = jax.jit(step, static_argnums=0)(ours, variables, x)
@@ -143,7 +157,9 @@ def test_create_set_takes_tes_own_objects():
         for factory in (theirs.quantize.QuantizerFactory, te.QuantizerFactory)
     )
     x = jnp.asarray(BASE)
-    np.testing.assert_array_equal(actual.cast(x, actual.scale_for(None)), expected.quantize(x, True, False).data)
+    np.testing.assert_array_equal(
+        actual.cast(x, actual.scale_for(jnp.abs(x).max())), expected.quantize(x, True, False).data
+    )
     np.testing.assert_allclose(actual.after(jnp.abs(x).max()).scale, expected.scale, rtol=1e-6)
     with pytest.raises(NotImplementedError, match="NVFP4_1D_SCALING"):
         te.QuantizerFactory.create_set(scaling_mode=ScalingMode.NVFP4_1D_SCALING)

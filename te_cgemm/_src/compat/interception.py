@@ -1,0 +1,40 @@
+"""Libraries that patch JAX's dots, as qwix does to add adapters or to quantize. They miss a collective layer's."""
+
+import inspect
+import pkgutil
+from pathlib import Path
+
+import jax
+
+QWIX = "qwix"
+
+
+def interceptor() -> str | None:
+    """Return the name of the library that has replaced `lax.dot_general` or `jnp.einsum`, or its code, if one has."""
+    for function in (jax.lax.dot_general, jax.numpy.einsum):
+        code = getattr(function, "__code__", None)
+        if code is None or not code.co_filename.startswith(jax.__path__[0]):
+            return QWIX if code and QWIX in Path(code.co_filename).parts else _name_of(function)
+    return None
+
+
+def interceptor_of_this_layer() -> str | None:
+    """Return the same, except where qwix says that none of its rules matches the running module."""
+    name = interceptor()
+    if name == QWIX and not any(map(pkgutil.resolve_name("qwix.pallas:get_current_rule"), ("dot_general", "einsum"))):
+        return None
+    return name
+
+
+def refuse_a_rule_of_qwix() -> None:
+    """For layers of our own, which have no plain dot to hand over. Other libraries' rules cannot be asked for."""
+    if interceptor_of_this_layer() == QWIX:
+        raise NotImplementedError(
+            "A rule of qwix matches this layer of te_cgemm, whose dots qwix cannot adapt or quantize. Leave the module "
+            "out of the rule's module_path, or use a stock Flax layer with te_cgemm.collective_dot_general."
+        )
+
+
+def _name_of(function: object) -> str:
+    module = inspect.getmodule(getattr(function, "__code__", type(function)))
+    return module.__name__.partition(".")[0] if module else "another library"
