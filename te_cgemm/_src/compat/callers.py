@@ -9,32 +9,36 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
-# Linen keeps the modules that are running, and the names that it has given out, in private state.
+# Linen keeps the modules that are running in private state.
 _LINEN = "flax.linen.module"
 
 
 def surroundings() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """A block that brings back the name stack, the precision and the running Linen module of now."""
+    """Return a block that brings back the name stack, the precision, Flax's axis rules and Linen's running modules."""
+    from flax.core import spmd  # Flax is slow to import.
+
     names, precision = source_info_util.current_name_stack(), jax.config.jax_default_matmul_precision
-    modules = _running_modules()
-    caller = modules[-1]
+    rules, modules = spmd.get_logical_axis_rules(), list(_running_modules())
 
     @contextlib.contextmanager
     def restored() -> Iterator[None]:
-        modules.append(caller)
+        running = _running_modules()
+        others, running[:] = list(running), modules
         try:
-            with source_info_util.set_name_stack(names), jax.default_matmul_precision(precision):
+            with (
+                source_info_util.set_name_stack(names),
+                jax.default_matmul_precision(precision),
+                spmd.logical_axis_rules(rules),
+            ):
                 yield
         finally:
-            modules.pop()
+            running[:] = others
 
     return restored
 
 
-def names_given() -> dict[str, int]:
-    """For each class, how many unnamed modules the running Linen module has numbered."""
-    caller = _running_modules()[-1]
-    return dict(caller._state.autoname_cursor) if caller else {}
+def running_linen_module() -> Any:
+    return _running_modules()[-1]
 
 
 def module_path() -> str:

@@ -16,12 +16,12 @@ class Followed:
         self._own = jax.make_user_context((None, id(None)))  # With the identity of TE's value when it was set.
 
     def __call__(self, value: Any) -> AbstractContextManager[None]:
-        return self._own((value, id(self._theirs())))
+        return self._own((value, id(self.theirs())))
 
     @property
     def value(self) -> Any:
-        (own, theirs_then), theirs = self._own.value, self._theirs()
+        (own, theirs_then), theirs = self._own.value, self.theirs()
         return own if id(theirs) == theirs_then else self._convert(theirs)
 
-    def _theirs(self) -> Any:
+    def theirs(self) -> Any:
         return getattr(sys.modules.get(self._module), self._name, None)
