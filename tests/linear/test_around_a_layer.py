@@ -170,3 +170,20 @@ def test_the_policy_for_our_gemms_saves_them_and_no_other_dot(op_set, capsys):
     saved = [line for line in capsys.readouterr().out.splitlines() if "argument" not in line and "constant" not in line]
     sizes = [np.prod(json.loads(re.search(r"\[[\d,]*\]", line)[0])) for line in saved]
     assert [size for size in sizes if size > KERNEL.size] == [4 * 16 * 64]
+
+
+@pytest.mark.parametrize("name", ["all_gather", "reduce_scatter", "loss"])
+def test_inside_a_shard_map_no_spec_must_name_a_tpsp_axis_of_size_1(name):
+    def layer(x, kernel):
+        if name == "loss":
+            return te.linear_cross_entropy(x, kernel, jnp.zeros(x.shape[:2], int))
+        return te.gemm(x, kernel, collective_op=te.CollectiveOp(name))
+
+    def step(layer):
+        loss = jax.value_and_grad(lambda *operands: jnp.sin(layer(*operands)).sum(), (0, 1))
+        return jax.jit(loss)(normal(0, (4, 8, 16)), normal(1, (16, 16), scale=0.2))
+
+    with jax.set_mesh(mesh_of(2, 1)):
+        expected = step(layer)
+        actual = step(jax.shard_map(layer, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data")))
+    jax.tree.map(lambda ours, theirs: assert_close(ours, theirs, 1e-5), actual, expected)

@@ -16,6 +16,13 @@ def vary_over(array: jax.Array, axes: Iterable[str]) -> jax.Array:
     return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
+def without_needless_variance(result: jax.Array, operands: Any) -> jax.Array:
+    """Mark `result` as the same over each axis of size 1 that splits no operand, so that no `out_specs` must name it."""
+    added = varying_axes(result).difference(*map(varying_axes, jax.tree.leaves(operands)))
+    needless = tuple(sorted(axis for axis in added if jax.lax.axis_size(axis) == 1))
+    return jax.lax.psum(result, needless) if needless else result
+
+
 def vary_if_reduced(array: jax.Array) -> jax.Array:
     reduced = tuple(sorted(jax.typeof(array).manual_axis_type.reduced))
     return jax.lax.pcast(array, reduced, to="varying") if reduced else array
@@ -24,6 +31,13 @@ def vary_if_reduced(array: jax.Array) -> jax.Array:
 def tracks_variance(mesh: Any) -> bool:
     """False inside `shard_map(check_vma=False)`."""
     return not mesh.manual_axes or bool(varying_axes(jax.lax.axis_index(mesh.manual_axes[0])))
+
+
+def constant_axes(arrays: Any, mesh: Any) -> frozenset[str]:
+    """Return the axes of an enclosing `shard_map` over which all of the arrays are known to be the same."""
+    if not tracks_variance(mesh):
+        return frozenset()
+    return frozenset(mesh.manual_axes).difference(*map(varying_axes, jax.tree.leaves(arrays)))
 
 
 def reduce_scatter(partial: jax.Array, axes: tuple[str, ...], dim: int) -> jax.Array:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from te_cgemm._src.compat.variance import vary_if_reduced, vary_over, varying_axes
+from te_cgemm._src.compat.variance import vary_if_reduced, vary_over, varying_axes, without_needless_variance
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.linear.manual import map_remaining_axes
 from te_cgemm._src.linear.relay import Baton
@@ -34,8 +34,8 @@ def run_on_shards(
 
     def on_device(x: jax.Array, weights: list[Weights], biases: Biases, quantizers: Quantizers, baton: Any) -> Results:
         # A reduced operand varies from here on, so that each device keeps its own term of that gradient.
-        x, weights, biases = jax.tree.map(vary_if_reduced, (x, weights, biases))
-        varying = set(plan.group.axes).union(*map(varying_axes, jax.tree.leaves((x, weights, biases))))
+        x, weights, biases = operands = jax.tree.map(vary_if_reduced, (x, weights, biases))
+        varying = set(plan.group.axes).union(*map(varying_axes, jax.tree.leaves(operands)))
         # In float32, so that a bias's gradient is summed in float32 over tokens, pieces and devices.
         wide_dtype = jnp.promote_types(plan.dtype, jnp.float32)
         biases = jax.tree.map(lambda bias: vary_over(bias.astype(wide_dtype), varying).reshape(1, 1, -1), biases)
@@ -45,7 +45,7 @@ def run_on_shards(
         baton = baton or (Baton.new(axes_in(plan.narrow_tokens)) if plan.in_relay else None)
         results, baton = body(vary_over(x, varying).reshape(flat_shape), tuple(weights), biases, quantizers, baton)
         return [
-            y.reshape(*before, y.shape[1] // math.prod(after), *after, *own)
+            without_needless_variance(y, operands).reshape(*before, y.shape[1] // math.prod(after), *after, *own)
             for y, own in zip(results, features, strict=True)
         ], baton
 

@@ -14,7 +14,7 @@ a piece's two gradients hide the gather of the next piece and the scatter of its
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,13 @@ from te_cgemm._src.backends.links import Links
 # More pieces add the weights' gradient up more often, and round it each time.
 _FEWEST_PIECES, _MOST_PIECES = 4, 8
 _TOKENS_IN_A_PIECE = 2048  # With fewer, adding to that gradient takes longer than the GEMM can hide.
+
+
+class Normalizer(NamedTuple):
+    """The logarithm of each token's sum of exponentials, in two terms: a large first would swallow the second."""
+
+    largest: jax.Array
+    log_total: jax.Array
 
 
 @dataclass(frozen=True)
@@ -67,30 +74,35 @@ class Pieces:
     def _summary(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         """[1, 3, tokens]: over this slice, the largest logit, the sum of exponentials below it, and the label's."""
         wide, columns = self._widened(logits)
-        largest = wide.max(1)
+        largest = jnp.maximum(wide.max(1), jnp.finfo(wide.dtype).min)  # A whole slice may be minus infinity.
         total = jnp.exp(wide - largest[:, None]).sum(1)
         return jnp.stack([largest, total, jnp.where(columns == labels[:, None], wide, 0).sum(1)])[None]
 
-    def _losses(self, summaries: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Those of this device's own tokens, and the logarithm of each gathered token's sum of exponentials."""
+    def _losses(self, summaries: jax.Array, labels: jax.Array) -> tuple[jax.Array, Normalizer]:
+        """Return the losses of this device's own tokens, and the normalizers of all gathered ones."""
         largest, totals, chosen = jnp.unstack(summaries, axis=1)
         overall = largest.max(0)
-        normalizer = overall + jnp.log((totals * jnp.exp(largest - overall)).sum(0))
-        normalizer = jnp.where(labels < self.vocabulary, normalizer, jnp.nan)
-        losses = jnp.where(labels < 0, 0, normalizer - chosen.sum(0) + self.z_loss * jnp.square(normalizer))
-        return losses.reshape(self.links.group.size, -1)[self.links.rank()], normalizer
+        log_total = jnp.log((totals * jnp.exp(largest - overall)).sum(0))
+        log_total = jnp.where(labels < self.vocabulary, log_total, jnp.nan)
+        losses = log_total - (chosen.sum(0) - overall)
+        if self.z_loss:  # The square may overflow where the loss is finite.
+            losses += self.z_loss * jnp.square(overall + log_total)
+        losses = jnp.where(labels < 0, 0, losses)
+        return losses.reshape(self.links.group.size, -1)[self.links.rank()], Normalizer(overall, log_total)
 
-    def _d_logits(self, logits: jax.Array, normalizer: jax.Array, labels: jax.Array, factor: jax.Array) -> jax.Array:
+    def _d_logits(self, logits: jax.Array, normalizer: Normalizer, labels: jax.Array, factor: jax.Array) -> jax.Array:
         wide, columns = self._widened(logits)
-        slope = jnp.exp(wide - normalizer[:, None]) * (1 + 2 * self.z_loss * normalizer[:, None])
+        slope = jnp.exp(wide - normalizer.largest[:, None] - normalizer.log_total[:, None])
+        if self.z_loss:
+            slope *= 1 + 2 * self.z_loss * (normalizer.largest + normalizer.log_total)[:, None]
         slope -= (columns == labels[:, None]).astype(slope.dtype)
-        return (slope * jnp.where(labels < 0, 0, factor)[:, None]).astype(logits.dtype)
+        return jnp.where(labels[:, None] < 0, 0, slope * jnp.reshape(factor, (-1, 1))).astype(logits.dtype)
 
     def _widened(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """With each column's place in the vocabulary. Padding is finite, because a whole slice may be padding."""
+        """Return the logits, with minus infinity for padding, and each column's place in the vocabulary."""
         width, dtype = logits.shape[1], jnp.promote_types(logits.dtype, jnp.float32)
         columns = (self.links.rank() * width + jnp.arange(width))[None]
-        return jnp.where(columns < self.vocabulary, logits.astype(dtype), jnp.finfo(dtype).min), columns
+        return jnp.where(columns < self.vocabulary, logits.astype(dtype), -jnp.inf), columns
 
     def _dot(self, a: jax.Array, b: jax.Array, a_dim: int, b_dim: int, dtype: Any) -> jax.Array:
         return jax.lax.dot_general(a, b, (((a_dim,), (b_dim,)), ((), ())), self.precision, dtype)

@@ -7,7 +7,12 @@ import jax.numpy as jnp
 def plain_losses(logits: jax.Array, labels: jax.Array, vocabulary: int, z_loss: float) -> jax.Array:
     columns = jnp.arange(logits.shape[-1])
     logits = jnp.where(columns < vocabulary, logits.astype(jnp.promote_types(logits.dtype, jnp.float32)), -jnp.inf)
+    largest = jax.lax.stop_gradient(logits.max(-1))
+    shifted = logits - largest[..., None]
     # A masked sum, unlike indexing, leaves the vocabulary sharded.
-    chosen = jnp.where(columns == labels[..., None], logits, 0).sum(-1)
-    normalizer = jax.nn.logsumexp(logits, axis=-1) * jnp.where(labels < vocabulary, 1, jnp.nan)
-    return jnp.where(labels < 0, 0, normalizer - chosen + z_loss * jnp.square(normalizer))
+    chosen = jnp.where(columns == labels[..., None], shifted, 0).sum(-1)
+    log_total = jnp.log(jnp.exp(shifted).sum(-1)) * jnp.where(labels < vocabulary, 1, jnp.nan)
+    losses = log_total - chosen
+    if z_loss:  # The square may overflow where the loss is finite.
+        losses += z_loss * jnp.square(largest + log_total)
+    return jnp.where(labels < 0, 0, losses)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from te_cgemm._src.backends.links import Links, NoLinks
 from te_cgemm._src.backends.marks import Scope
-from te_cgemm._src.compat.variance import vary_if_reduced, vary_over, varying_axes
+from te_cgemm._src.compat.variance import vary_if_reduced, vary_over, varying_axes, without_needless_variance
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.linear.manual import map_remaining_axes
 from te_cgemm._src.linear.sharded import pad_sequence, spec_within, unpad_sequence
@@ -60,13 +60,13 @@ def run(loss: Loss, reduction: str, x: jax.Array, weights: jax.Array, labels: ja
     plan, axes, reduces = loss.plan, loss.axes, reduction != "none"
 
     def on_device(x: jax.Array, weights: jax.Array, labels: jax.Array) -> Any:
-        x, weights = map(vary_if_reduced, (x, weights))
-        varying = set(axes).union(*map(varying_axes, (x, weights, labels)))
+        x, weights, labels = operands = tuple(map(vary_if_reduced, (x, weights, labels)))
+        varying = set(axes).union(*map(varying_axes, operands))
         # Over the axes of a user's own shard_map, the weights' gradient is summed by JAX, after it has been scaled.
         weights = vary_over(weights, varying - set(axes))
         flat = vary_over(x, varying).reshape(-1, x.shape[-1]), weights, vary_over(labels, varying).ravel()
         if not reduces:
-            return _each(loss, *flat).reshape(labels.shape)
+            return without_needless_variance(_each(loss, *flat), operands).reshape(labels.shape)
         count = jnp.maximum(jax.lax.psum((flat[2] >= 0).sum(), axes), 1) if reduction == "mean" else 1
         factor, one = (jnp.asarray(value, _wide(x.dtype)) for value in (1 / count, 1))
         # Applied to the logits' gradient, it spares the weights' a pass of its own. In float16 that would underflow.

@@ -73,6 +73,7 @@ def linear_cross_entropy(
         loss = rule.Loss(plan, int(vocabulary), float(z_loss), projection.settings.precision)
         return rule.run(loss, reduction, x, projection.weights.stored, labels)
     with jax.named_scope(settings.op.value):
+        x = jnp.where(labels[..., None] < 0, 0, x)  # So that not even a NaN in such a token reaches a gradient.
         losses = plain_losses(plain_dense(x, projection), labels, int(vocabulary), float(z_loss))
     if reduction == "none":
         return losses
