@@ -9,9 +9,10 @@ from grouped import E4M3, E5M2, check_multiply, check_outer
 
 import te_cgemm as te
 from te_cgemm._src.compat.private import private
+from te_cgemm._src.grouped import kernels, self_check
 from te_cgemm._src.tools.explain.target import compiling_for
 
-BF16 = ["bfloat16"] * 3
+BF16, CURRENT = ["bfloat16"] * 3, te.recipe.Float8CurrentScaling()
 
 
 def assert_no_race():
@@ -38,6 +39,62 @@ def test_multiply(case):
 def test_outer(widths):
     check_outer([[3, 0, 189, 64, 0], [0, 0, 70, 0, 9]], 300, *widths, "bfloat16", interpret=True)
     assert_no_race()
+
+
+@pytest.fixture
+def checking_on_a_cpu(monkeypatch):
+    """The self-check takes the CPU for its GPU, and runs the kernels in the interpreter."""
+    checked = []
+
+    def require_right(variant, device, require=self_check.require_right.__wrapped__):
+        checked.append(variant)
+        require(variant, device, interpret=True)
+
+    monkeypatch.setattr(self_check, "hopper_gpu", lambda: jax.devices()[0])
+    monkeypatch.setattr(self_check, "require_right", require_right)
+    return checked
+
+
+def lowered(dtype=jnp.bfloat16, **options):
+    """Both passes, for an H100."""
+    mesh = te.make_mesh(devices=te.h100_devices(1))
+    types = ((512, 256), dtype), ((2, 256, 256), dtype), ((2,), jnp.int32)
+    arguments = [jax.ShapeDtypeStruct(*each, sharding=jax.NamedSharding(mesh, jax.P())) for each in types]
+    step = jax.grad(lambda *args: jnp.sin(te.grouped_dense(*args, **options)).sum(), (0, 1))
+    with compiling_for(mesh):
+        return jax.jit(step).lower(*arguments)
+
+
+@pytest.mark.h100
+@pytest.mark.interpreter
+def test_each_kernel_of_a_step_checks_itself_and_precise_fp8_sums_take_the_16_bit_ones(checking_on_a_cpu):
+    lowered(quantizer_set=te.QuantizerFactory.create_set(fp8_recipe=CURRENT), precision="highest")
+    assert {(str(variant.lhs), variant.contracted) for variant in checking_on_a_cpu} == {
+        ("bfloat16", 2),
+        ("bfloat16", 0),
+    }
+    checking_on_a_cpu.clear()
+    lowered(quantizer_set=te.QuantizerFactory.create_set(fp8_recipe=CURRENT))
+    assert {str(variant.lhs) for variant in checking_on_a_cpu} == {"float8_e4m3fn", "float8_e5m2", "bfloat16"}
+
+
+@pytest.mark.h100
+@pytest.mark.interpreter
+@pytest.mark.usefixtures("checking_on_a_cpu")
+def test_a_kernel_that_mixes_groups_fails_its_self_check(monkeypatch):
+    is_between = kernels.is_between
+    monkeypatch.setattr(kernels, "is_between", lambda top, shape, start, end: is_between(top, shape, start - 1, end))
+    with pytest.raises(RuntimeError, match=r"self-check.*gave \d+ wrong entries.*TE_CGEMM_GROUPED_GEMM=loop"):
+        lowered(jnp.float16)
+
+
+@pytest.mark.h100
+def test_the_kernels_refuse_an_algorithm_that_is_not_theirs():
+    for precision in ("highest", "BF16_BF16_F32", jax.lax.DotAlgorithmPreset.F32_F32_F32):
+        assert "mosaic_gpu" in lowered(precision=precision).as_text()
+    for precision in ("BF16_BF16_BF16", jax.lax.DotAlgorithmPreset.F16_F16_F32):
+        with pytest.raises(NotImplementedError, match=r"cannot honour precision.*TE_CGEMM_GROUPED_GEMM=loop"):
+            lowered(precision=precision)
 
 
 def explained(groups, dtype=jnp.bfloat16, **options):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.lax import DotAlgorithm, Precision
 
 from te_cgemm._src.backends.marks import GroupedMark
 from te_cgemm._src.backends.primitives import lower_untyped, own_primitive
@@ -15,6 +16,7 @@ from te_cgemm._src.compat.compiling import multiplies_mixed_fp8
 from te_cgemm._src.compat.meshes import ambient_mesh, compute_capability
 from te_cgemm._src.compat.variance import vary_over, varying_axes
 from te_cgemm._src.config.environment import Variable
+from te_cgemm._src.fp8.precision import fp8_precision
 from te_cgemm._src.fp8.quantizer import sums_dtype, unscaled
 from te_cgemm._src.grouped import loop
 from te_cgemm._src.grouped.bounds import for_each_row
@@ -57,7 +59,7 @@ class Products:
     on_kernels: bool
 
     @staticmethod
-    def for_call(dtype: Any, precision: Any = None) -> "Products":
+    def for_call(dtype: Any, precision: Any = None, in_fp8: bool = False) -> "Products":
         """For activations of this dtype on the current mesh's devices."""
         asked, capability = Variable.GROUPED_GEMM.read(), compute_capability(ambient_mesh())
         if asked not in (None, "", _KERNEL, _LOOP):
@@ -72,7 +74,13 @@ class Products:
                 f"accept that, set {Variable.GROUPED_GEMM}={_LOOP}.",
                 stacklevel=2,
             )
-        return Products(precision or jax.config.jax_default_matmul_precision, is_able and asked != _LOOP)
+        on_kernels = is_able and asked != _LOOP
+        if in_fp8:
+            return Products(fp8_precision(precision), on_kernels)
+        precision = precision or jax.config.jax_default_matmul_precision
+        if on_kernels:
+            _require_exact_sums(precision, dtype)
+        return Products(precision, on_kernels)
 
     def multiply(self, x: Operand, weights: Operand, bounds: Any, contracted: int, dtype: Any, load: Load) -> jax.Array:
         """Each row times its group's matrix, over that dim of [groups, ., .] weights. Padding gives zeros."""
@@ -80,7 +88,8 @@ class Products:
         if x.scale is not None and contracted == 1:  # Tensor cores take FP8 only with the contracted dim last.
             matrices, contracted = matrices.mT, 2
         shape = len(x.values), matrices.shape[3 - contracted]
-        mark = load.of_multiply(x.values.shape[1], shape[1], matrices.dtype.itemsize, jnp.dtype(sums).itemsize)
+        itemsize = max(matrices.dtype.itemsize, 1 if self.precision is Precision.DEFAULT else 2)
+        mark = load.of_multiply(x.values.shape[1], shape[1], itemsize, jnp.dtype(sums).itemsize)
         result = self._run([x.values, matrices, bounds], shape, sums, contracted, mark)
         if x.scale is None or weights.scale is None:
             return result
@@ -104,6 +113,21 @@ class Products:
             return _primitive.bind(*operands, how=self, shape=shape, dtype=jnp.dtype(dtype), contracted=contracted)[0]
 
 
+def _require_exact_sums(precision: Any, dtype: Any) -> None:
+    """The kernels multiply 16-bit operands exactly and sum in float32, which is all that any `Precision` asks for."""
+    one = jax.ShapeDtypeStruct((1,), dtype)
+    dot = jax.make_jaxpr(partial(jax.lax.dot_general, dimension_numbers=(((0,), (0,)), ((), ())), precision=precision))
+    algorithm = dot(one, one).eqns[-1].params["precision"]
+    if isinstance(algorithm, tuple | None) and not isinstance(algorithm, DotAlgorithm):
+        return
+    own = "BF16_BF16_F32" if dtype == jnp.bfloat16 else "F16_F16_F32"
+    if not getattr(algorithm, "name", "").startswith(("DEFAULT", own, "TF32_TF32_F32", "F32_F32_F32")):
+        raise NotImplementedError(
+            f"The grouped GEMM's kernels multiply {dtype} as it is and sum in float32, so they cannot honour "
+            f"precision={precision!r}. Leave it out, or set {Variable.GROUPED_GEMM}={_LOOP}."
+        )
+
+
 def _result_types(first: Any, *_: Any, shape: tuple[int, ...], dtype: Any, **__: Any) -> list[Any]:
     return [first.update(shape=shape, dtype=dtype, weak_type=False, sharding=first.sharding.update(spec=jax.P()))]
 
@@ -112,11 +136,15 @@ def _compute(*arrays: jax.Array, how: Products, dtype: Any, contracted: int, on_
     """With `contracted` 0 it is the outer product."""
     terms = list(zip(*(arrays[i::3] for i in range(3)), strict=True))
     x, weights, bounds = terms[0]
-    if x.dtype.itemsize == 1 and not (on_kernels and (x.dtype == weights.dtype or multiplies_mixed_fp8())):
+    # The tensor cores sum FP8 products with fewer bits than they sum bfloat16's.
+    takes_fp8 = on_kernels and how.precision is Precision.DEFAULT
+    if x.dtype.itemsize == 1 and not (takes_fp8 and (x.dtype == weights.dtype or multiplies_mixed_fp8())):
         x, weights = x.astype(jnp.bfloat16), weights.astype(jnp.bfloat16)  # That changes no value.
     if on_kernels:
-        from te_cgemm._src.grouped import kernels  # Pallas is slow to import.
+        from te_cgemm._src.grouped import kernels, self_check  # Pallas is slow to import.
 
+        if gpu := self_check.hopper_gpu():
+            self_check.require_right(self_check.Variant.of(x, weights, dtype, contracted), gpu)
         with jax.enable_x64(False):
             return [
                 kernels.multiply(x, weights, bounds, contracted, dtype) if contracted else kernels.outer(terms, dtype)

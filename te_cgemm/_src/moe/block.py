@@ -13,7 +13,7 @@ from te_cgemm._src.linear.remat import as_dot_result
 from te_cgemm._src.linear.sharded import pad_sequence, spec_within, unpad_sequence
 from te_cgemm._src.moe.pipeline import Operands
 from te_cgemm._src.moe.queues import Queues
-from te_cgemm._src.moe.routing import Router, one_hot
+from te_cgemm._src.moe.routing import Router, one_hot, router_logits
 from te_cgemm._src.moe.rule import Experts, named, run_experts
 from te_cgemm._src.partition.layout import axes_in, retype
 
@@ -58,8 +58,7 @@ def _on_device(router: Router, experts: Experts, x: jax.Array, is_real: jax.Arra
 
     rows, is_real = own(x, x.dtype).reshape(-1, x.shape[-1]), own(is_real, bool).ravel()
     with experts.scope("routing"):
-        gate = own(given.gate, wide).astype(x.dtype)
-        logits = jnp.dot(rows, gate, precision=experts.products.precision, preferred_element_type=wide)
+        logits = router_logits(rows, own(given.gate, wide), given.gate.dtype)
         # Pieces that remat has saved fit only the choice that made them, and a near-tie could fall otherwise again.
         chosen = named(router.choose(logits, own(given.expert_bias, wide)), tuple(itertools.chain(*experts.names)))
         queues, asked = Queues.of(chosen, is_real, router.experts, plan.capacity, links)

@@ -81,8 +81,14 @@ class ExpertPlan(TokenPlan):
 
 
 def make_plan(
-    mesh: AnyMesh, token_shape: tuple[int, ...], hint: Layout | None, weights: Sequence[Stored], **sizes: Any
+    mesh: AnyMesh,
+    token_shape: tuple[int, ...],
+    hint: Layout | None,
+    weights: Sequence[Stored],
+    constant_axes: frozenset[str],
+    **sizes: Any,
 ) -> ExpertPlan:
+    """`constant_axes` are those of an enclosing shard_map that split no operand, and so no tokens either."""
     roles = roles_of(mesh)
     group = group_over(roles.ep, mesh, "EP", "moe")
     if sizes["experts"] % group.size:
@@ -99,7 +105,8 @@ def make_plan(
             stacklevel=3,
         )
     wi, wo = (_plan_weights(each, tokens, mesh, roles) for each in weights)
-    for_tokens = {*roles.split_batch, *_for_sequence(roles)}
+    exchanging = group.axes if group.size > 1 else ()
+    for_tokens = {*roles.split_batch, *_for_sequence(roles)} - constant_axes.difference(exchanging)
     summed = (*(axis for axis in mesh.manual_axes if axis in for_tokens), *axes_in(tokens.layout))
     return ExpertPlan(mesh, group, tokens, (wi, wo), summed, **sizes)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from te_cgemm._src.compat.interception import refuse_a_rule_of_qwix
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.fp8.sets import QuantizerSet, noop_quantizer_set
 from te_cgemm._src.grouped import rule
@@ -42,7 +43,7 @@ def grouped_dense(
             size counts as zero, and the groups end where x does.
         contracting_dims: ((1,), (1,)), or ((1,), (2,)) for a kernel of [groups, outputs, features].
         bias: [groups, outputs].
-        precision: As for `jax.lax.dot_general`.
+        precision: As for `jax.lax.dot_general`. The kernels refuse an algorithm that rounds their operands or sums.
         preferred_element_type: The result's dtype, which by default is x's.
         quantizer_set: One for `Float8CurrentScaling` turns FP8 on.
         group_offset, kernel_fsdp_info: Not supported, as in TE. Any value but the default raises `NotImplementedError`.
@@ -50,6 +51,7 @@ def grouped_dense(
     Raises:
         ValueError: The shapes do not match, or sizes that are known are negative or add up to more than the rows.
     """
+    refuse_a_rule_of_qwix()
     if group_offset is not None or kernel_fsdp_info[0] is not None:
         raise NotImplementedError(
             "grouped_dense supports neither group_offset nor kernel_fsdp_info. Pass the matrices of this device's "
@@ -70,7 +72,7 @@ def grouped_dense(
     if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
         raise TypeError(f"preferred_element_type is {dtype}: pass bfloat16, float16 or float32.")
     quantizers = arguments.current_scaling("quantizer_set", quantizer_set)
-    how = rule.Grouped(Products.for_call(x.dtype, precision), quantizers, kernel_dims[0], dtype)
+    how = rule.Grouped(Products.for_call(x.dtype, precision, bool(quantizers)), quantizers, kernel_dims[0], dtype)
     operands, mesh = (x, kernel, bias, _sizes(group_sizes, len(kernel), len(x))), ambient_mesh()
 
     def on_device(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, sizes: jax.Array) -> jax.Array:

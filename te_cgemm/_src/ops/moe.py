@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
+from te_cgemm._src.compat.interception import refuse_a_rule_of_qwix
 from te_cgemm._src.compat.meshes import ambient_mesh
+from te_cgemm._src.compat.variance import constant_axes
 from te_cgemm._src.config import contexts
 from te_cgemm._src.config.contexts import MeshResource, global_shard_guard
 from te_cgemm._src.fp8.sets import QuantizerSet, noop_quantizer_set
@@ -77,10 +79,12 @@ def moe(
         wi_0_bias, wi_1_bias, wo_bias: [experts, ffn] for each half of `wi`, and [experts, hidden].
         expert_bias: [experts], added to the scores for the choice alone. It gets no gradient. Softmax takes none.
         num_experts, num_experts_per_tok: How many experts there are, and how many of them a token visits.
-        activation_type: One of :func:`layernorm_mlp`'s activations.
+        activation_type: One of :func:`layernorm_mlp`'s activations. "clamped_silu" is gpt-oss's, which also clamps the
+            other half and adds one to it.
         score_function: "softmax", "sigmoid" or "sqrtsoftplus". A token's weights are scaled to add up to one, unless it
             has a single score that is not a softmax.
-        use_pre_softmax: Take the softmax over all experts, and leave the chosen weights as they are.
+        use_pre_softmax: Take the softmax over all experts, and leave the chosen weights as they are. With one
+            expert for each token, a softmax router can only be trained with this.
         num_groups, group_topk: Cut the experts into that many groups, and choose only from a token's best ones.
         scaling_factor: Multiplies the weights.
         aux_loss_coeff: The factor of the loss that rewards even routing.
@@ -102,8 +106,10 @@ def moe(
         tokens were routed to each device. Tokens were dropped if any of those is above the capacity.
 
     Raises:
-        ValueError: The shapes or the router's options do not fit, or the EP size does not divide the experts.
+        ValueError: The shapes or the router's options do not fit, or the EP size does not divide the experts. Or the
+            router is differentiated, and its options give it no gradient.
     """
+    refuse_a_rule_of_qwix()
     if cudnn_native_weight_layout:
         raise NotImplementedError("cudnn_native_weight_layout is not supported. Pass wi as [experts, hidden, 2 * ffn].")
     router = _router(
@@ -122,7 +128,8 @@ def moe(
     if not isinstance(quantizer_sets, tuple | list) or len(quantizer_sets) != 2:
         raise TypeError("quantizer_sets: pass a pair, from te_cgemm.QuantizerFactory.create_set(2).")
     up, down = (arguments.current_scaling("quantizer_sets", each) for each in quantizer_sets)
-    activation = Activation.parse("activation_type", (activation_type, "linear"), None)
+    other_half = "clamped_linear" if activation_type == "clamped_silu" else "linear"
+    activation = Activation.parse("activation_type", (activation_type, other_half), None)
     names = (dispatch_checkpoint_name,), (wi_0_checkpoint_name, wi_1_checkpoint_name), (wo_checkpoint_name,)
 
     with global_shard_guard(mesh_resource), global_shard_guard(_resource_without_a_mesh()):
@@ -132,6 +139,8 @@ def moe(
         ep = tuple(axis for axis in roles_of(mesh).ep if axis in mesh.manual_axes)
         given = gate_kernel, wi, wo, wi_0_bias, wi_1_bias, wo_bias, expert_bias
         found = _parameters(router, x.shape[-1], math.ceil(router.experts / size_of(ep, mesh)), *given)
+        if router.weighs_all_alike:
+            found = found._replace(gate=_never_trained(found.gate))
 
         def layout(argument: str, axes: LogicalAxes, array: jax.Array) -> Any:
             return resolve(argument, known_names(axes), array.ndim, ambient_mesh())
@@ -147,23 +156,35 @@ def moe(
                 ("wo_kernel_axes", wo_kernel_axes, found.wo, 2),
             )
         ]
-        sizes = {
+        sizes: dict[str, Any] = {
             "experts": router.experts,
             "per_token": router.per_token,
             "hidden": x.shape[-1],
             "ffn": found.wo.shape[1],
         }
         hint = (known_layout(x, of_x) or ())[:-1]
-        plan = make_plan(
-            mesh, x.shape[:-1], hint, stored, **sizes, dtype=x.dtype, capacity=capacity, headroom=float(headroom)
-        )
+        sizes |= {"dtype": x.dtype, "capacity": capacity, "headroom": float(headroom)}
+        plan = make_plan(mesh, x.shape[:-1], hint, stored, constant_axes((x, found), mesh), **sizes)
         backend, pieces = choose(plan, bool(up or down))
         saved = Names(*(tuple(filter(None, each)) for each in names))
-        experts = Experts(
-            plan, backend, plan.buffers(pieces), Products.for_call(x.dtype), activation, (up, down), saved
-        )
+        products = Products.for_call(x.dtype, None, in_fp8=bool(up or down))
+        experts = Experts(plan, backend, plan.buffers(pieces), products, activation, (up, down), saved)
         y, aux_loss, received = block.run(router, experts, x, found)
         return retype(y, typed_layout(x), mesh), None if aux_loss is None else aux_loss.astype(dtype), received
+
+
+@jax.custom_jvp
+def _never_trained(gate: jax.Array) -> jax.Array:
+    return gate
+
+
+@_never_trained.defjvp
+def _refuse_to_train(primals: Any, tangents: Any) -> Any:
+    raise ValueError(
+        "With num_experts_per_tok=1, the softmax over a token's chosen experts is always 1, so gate_kernel would learn "
+        "nothing from the output. Pass use_pre_softmax=True. To keep the router as it is, apply jax.lax.stop_gradient "
+        "to gate_kernel."
+    )
 
 
 def _resource_without_a_mesh() -> MeshResource | None:
