@@ -173,9 +173,8 @@ def _require_agreement(reports: list[dict[str, Any]], per_process: bool) -> None
                     if per_process
                     else "Give all the same global batch, with one seed for shuffling, or pass per_process=True"
                 )
-                raise ValueError(
-                    f"The ranks {other} and {rank} share {key.rpartition(' (')[0]}, but gave different values. {remedy}."
-                )
+                leaf = key.rpartition(" (")[0]
+                raise ValueError(f"The ranks {other} and {rank} share {leaf}, but gave different values. {remedy}.")
 
 
 def _ended(counts: list[Any]) -> list[int]:

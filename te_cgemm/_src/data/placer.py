@@ -97,7 +97,7 @@ class Placer:
 def _blocks_of_this_process(mesh: Mesh, axes: Axes) -> tuple[int, ...]:
     by_process = defaultdict(set)
     for device, index in NamedSharding(mesh, jax.P(axes)).devices_indices_map((size_of(axes, mesh),)).items():
-        by_process[device.process_index].add(index[0].start or 0)
+        by_process[device.process_index].add(index[0].start or 0)  # type: ignore[attr-defined]
     distinct = set(map(frozenset, by_process.values()))
     if len(set(map(len, distinct))) > 1 or sum(map(len, distinct)) > size_of(axes, mesh):
         raise ValueError(

@@ -68,11 +68,13 @@ class Activation:
 
     def __call__(self, stacked: jax.Array) -> jax.Array:
         """[..., len(functions) * features] to [..., features], in float32 inside."""
-        return _with_remat(self.without_remat, stacked)
+        if any(map(callable, self.functions)):  # A user's function may hold parameters, which a custom rule would miss.
+            return jax.checkpoint(self.without_remat)(stacked)
+        return _recomputed(self, stacked)
 
     def of_stacked_dim(self, stacked: jax.Array) -> jax.Array:
         """[..., len(functions), features] to [..., features]. A sharded last dim stays sharded."""
-        return _with_remat(lambda h: self._multiply(jnp.unstack(h, axis=-2)), stacked)
+        return jax.checkpoint(lambda h: self._multiply(jnp.unstack(h, axis=-2)))(stacked)
 
     def without_remat(self, stacked: jax.Array) -> jax.Array:
         return self._multiply(jnp.split(stacked, len(self.functions), axis=-1))
@@ -88,13 +90,16 @@ class Activation:
         return _FUNCTIONS[function](x, self.clamp) if function in _FUNCTIONS else getattr(jax.nn, function)(x)
 
 
-def _with_remat(function: Function, x: jax.Array) -> jax.Array:
-    """Remat fences a factor of one in place of `x`. XLA then need not copy `x` to fence it, and can slice or scale it
-    in passing."""
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _recomputed(activation: Activation, x: jax.Array) -> jax.Array:
+    return activation.without_remat(x)
 
-    # A tuple for `prevent_cse` would say the same, but JAX then fails under an outer remat that saves `x`.
-    @partial(jax.checkpoint, prevent_cse=False)
-    def apply(x: jax.Array, one: jax.Array) -> jax.Array:
-        return function(x * jax.checkpoint(jnp.abs)(one))
 
-    return apply(x, jnp.ones((), x.dtype))
+def _recompute(activation: Activation, x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array]:
+    """As in remat, a fence keeps XLA from reusing the forward pass's values. It holds a factor of one in place of `x`,
+    which XLA then need not copy. `jax.checkpoint` can do that too, but then fails under a remat that saves `x`."""
+    one, cotangent = jax.lax.optimization_barrier((jnp.ones((), x.dtype), cotangent))
+    return jax.vjp(lambda x: activation.without_remat(x * one), x)[1](cotangent)
+
+
+_recomputed.defvjp(lambda activation, x: (activation.without_remat(x), x), _recompute)
