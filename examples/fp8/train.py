@@ -17,7 +17,7 @@ import te_cgemm as te
 from te_cgemm.models.gpt import RULES, Gpt
 from te_cgemm.models.shapes import Shapes
 
-RECIPES = {"current": te.recipe.Float8CurrentScaling(), "delayed": te.recipe.DelayedScaling(), "off": None}
+RECIPES = {"current": te.recipe.Float8CurrentScaling(), "delayed": te.recipe.DelayedScaling()}
 MICROBATCHES = 2
 MODEL = Gpt(Shapes(hidden=64, ffn=256, batch=8, sequence=32, layers=2, heads=8, kv_heads=8, vocabulary=256))
 SCHEDULE = optax.warmup_cosine_decay_schedule(0, 2e-3, warmup_steps=30, decay_steps=200, end_value=2e-4)
@@ -81,7 +81,10 @@ def windows(tokens: np.ndarray, steps: range) -> Iterator[Tree]:
 
 def main(
     text_file: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
-    recipe: Annotated[Literal["current", "delayed", "off"], typer.Option(help="Off trains in bfloat16.")] = "delayed",
+    recipe: Annotated[
+        Literal["default", "current", "delayed", "off"],
+        typer.Option(help="The default is current scaling that also resumes a delayed run. Off trains in bfloat16."),
+    ] = "default",
     steps: Annotated[int, typer.Option(min=1)] = 200,
     checkpoints: Annotated[
         Path | None, typer.Option(help="Resume from this folder, and save there at the end.")
@@ -97,7 +100,7 @@ def main(
 
     @contextlib.contextmanager
     def on_mesh() -> Iterator[None]:
-        with jax.set_mesh(mesh), nn.logical_axis_rules(RULES), te.autocast(recipe != "off", RECIPES[recipe]):
+        with jax.set_mesh(mesh), nn.logical_axis_rules(RULES), te.autocast(recipe != "off", RECIPES.get(recipe)):
             yield
 
     with on_mesh():

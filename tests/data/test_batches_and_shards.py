@@ -107,3 +107,8 @@ def test_an_error_in_one_ranks_iterator_reaches_every_caller(mesh):
     assert next(iterator).shape == ROWS.shape
     with pytest.raises(OSError if jax.process_index() == 3 else RuntimeError, match="the disk is gone"):
         next(iterator)
+
+
+def test_so_does_an_error_at_the_start_of_one_ranks_loader(mesh):
+    with pytest.raises(TypeError if jax.process_index() == 1 else RuntimeError, match="not iterable"):
+        next(te.shard_batches(None if jax.process_index() == 1 else [ROWS], mesh))

@@ -17,10 +17,12 @@ from te_cgemm import winners
 pytestmark = pytest.mark.parametrize(
     "release", sorted(Path(write.__file__).parent.glob("*/surface.json")), ids=lambda path: path.parent.name
 )
+# Each has its upgrade step in CHANGELOG.md.
+CHANGED = {"te_cgemm.shard_batches(: prefetch KEYWORD_ONLY 2)": "te_cgemm.shard_batches(: prefetch KEYWORD_ONLY 0)"}
 
 
 def lost(release, part, found):
-    return sorted(set(json.loads(release.read_text())[part]) - set(found))
+    return sorted({CHANGED.get(line, line) for line in json.loads(release.read_text())[part]} - set(found))
 
 
 def test_names_keep_their_arguments_order_and_defaults(release):

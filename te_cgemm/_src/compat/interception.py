@@ -2,7 +2,6 @@
 
 import inspect
 import pkgutil
-from pathlib import Path
 
 import jax
 
@@ -11,11 +10,8 @@ QWIX = "qwix"
 
 def interceptor() -> str | None:
     """Return the name of the library that has replaced `lax.dot_general` or `jnp.einsum`, or its code, if one has."""
-    for function in (jax.lax.dot_general, jax.numpy.einsum):
-        code = getattr(function, "__code__", None)
-        if code is None or not code.co_filename.startswith(jax.__path__[0]):
-            return QWIX if code and QWIX in Path(code.co_filename).parts else _name_of(function)
-    return None
+    authors = (_author_of(function) for function in (jax.lax.dot_general, jax.numpy.einsum))
+    return next((author for author in authors if author not in ("jax", "jaxlib")), None)
 
 
 def interceptor_of_this_layer() -> str | None:
@@ -35,6 +31,10 @@ def refuse_a_rule_of_qwix() -> None:
         )
 
 
-def _name_of(function: object) -> str:
-    module = inspect.getmodule(getattr(function, "__code__", type(function)))
+def _author_of(function: object) -> str:
+    """It goes by the code's file, because qwix puts its own code into JAX's function."""
+    code = getattr(function, "__code__", None)
+    if code and code.co_filename.startswith(jax.__path__[0]):
+        return "jax"
+    module = inspect.getmodule(code or type(function))
     return module.__name__.partition(".")[0] if module else "another library"

@@ -17,7 +17,7 @@ def vary_over(array: jax.Array, axes: Iterable[str]) -> jax.Array:
 
 
 def without_needless_variance(result: jax.Array, operands: Any) -> jax.Array:
-    """Mark `result` as the same over each axis of size 1 that splits no operand, so that no `out_specs` must name it."""
+    """Mark `result` as the same over each axis of size 1 that splits no operand, so that no spec must name it."""
     added = varying_axes(result).difference(*map(varying_axes, jax.tree.leaves(operands)))
     needless = tuple(sorted(axis for axis in added if jax.lax.axis_size(axis) == 1))
     return jax.lax.psum(result, needless) if needless else result

@@ -36,11 +36,14 @@ class Reader:
     """One pass over a loader. With a `depth` above zero, a thread keeps that many batches ready."""
 
     def __init__(self, batches: Iterable[Any], depth: int) -> None:
-        self._loader = iter(batches)
-        self._backlog = _backlogs.setdefault(id(self._loader), _Backlog(self._loader))
         self._depth = depth
         self._stopped = False
         self._error: BaseException | None = None
+        try:
+            self._loader = iter(batches)
+        except Exception as error:  # `peek` raises it, where the other ranks learn of it.
+            self._loader, self._stopped, self._error = iter([]), True, error
+        self._backlog = _backlogs.setdefault(id(self._loader), _Backlog(self._loader))
         if depth:
             threading.Thread(target=self._read_ahead, name="te_cgemm-prefetch", daemon=True).start()
 

@@ -135,7 +135,8 @@ class CollectiveDotGeneral:
 
     def op_for(self, lhs: jax.Array, rhs: jax.Array, out_sharding: Any) -> CollectiveOp:
         # Flax initializes on dummy inputs with no mesh. Sharded inputs with no mesh are a mistake, and raise later.
-        is_local = ambient_mesh() is None and jax.typeof(lhs).sharding.mesh.size <= 1
+        is_sharded = isinstance(lhs, jax.Array) and jax.typeof(lhs).sharding.mesh.size > 1
+        is_local = ambient_mesh() is None and not is_sharded
         return CollectiveOp.NONE if is_local or _is_left_unsummed(out_sharding) else self.op
 
     def index_of_input(self, op: CollectiveOp, lhs: Operand, rhs: Operand) -> int:

@@ -96,3 +96,10 @@ def test_the_command_passes_on_four_processes(jobs):
 def test_flags_that_do_not_fit_are_refused(request_type, flags, text):
     with pytest.raises(UsageError, match=text):
         request_type(**flags).shapes(4, "cpu")
+
+
+@pytest.mark.sweep
+def test_one_expert_for_each_token_is_checked_with_a_router_that_learns():
+    checked = case(dtype="float32", experts_per_token=1)
+    with jax.set_mesh(checked.layer.mesh):
+        assert all(each.ok for each in checked.compare(checked.compiled("xla"), "xla", LIMITS["float32"]))

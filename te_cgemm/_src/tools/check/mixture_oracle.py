@@ -35,8 +35,9 @@ def mixture(
     x, dy = o["x"].reshape(-1, dy.shape[-1]), dy.astype(np.float64).reshape(-1, dy.shape[-1])
     scores, is_chosen, _ = route(x, o["gate_kernel"], o.get("expert_bias"), router)
     count, is_softmax = router.num_experts_per_tok, router.score_function == "softmax"
-    normalizes = is_softmax or count > 1
-    total = (scores * is_chosen).sum(1, keepdims=True) if normalizes else np.ones((len(x), 1))
+    # A single expert's weight is its softmax over all experts, or its sigmoid as it is.
+    in_total = is_chosen if count > 1 else np.full_like(is_chosen, is_softmax)
+    total = (scores * in_total).sum(1, keepdims=True) if in_total.any() else np.ones((len(x), 1))
     shares = scores * is_chosen / total
 
     y, d_shares, d = np.zeros_like(x), np.zeros_like(scores), {name: np.zeros_like(value) for name, value in o.items()}
@@ -59,7 +60,7 @@ def mixture(
         for name, rows_gradient in (("wi_0_bias", d_gate), ("wi_1_bias", d_up), ("wo_bias", d_result)):
             d[name][expert] = rows_gradient.sum(0)
 
-    d_scores = is_chosen * (d_shares - normalizes * (d_shares * shares).sum(1, keepdims=True)) / total
+    d_scores = (is_chosen * d_shares - in_total * (d_shares * shares).sum(1, keepdims=True)) / total
     whole = scores.sum(1, keepdims=True)
     price = aux_loss_coeff * router.num_experts / (count * len(x) ** 2) * is_chosen.sum(0)
     paid = (scores / whole * price).sum(1, keepdims=True)
