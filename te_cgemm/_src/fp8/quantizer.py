@@ -14,7 +14,7 @@ from te_cgemm._src.fp8.recipes import DelayedScaling, MXFP8BlockScaling, Recipe
 BLOCK = 32
 _MANTISSA_BITS = 23
 _LARGEST_SCALE = 2.0**126  # Its inverse is the smallest normal float32.
-_LEAST_RANGE_IN_USE = 2.0**-10
+_LEAST_RANGE_IN_USE = 2.0**-20  # That of a state which has been divided by 1024. E4M3 can just spare as much.
 Tree = TypeVar("Tree")
 
 

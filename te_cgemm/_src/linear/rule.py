@@ -5,7 +5,6 @@ tensor, it saves their FP8 copies.
 """
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +18,7 @@ from te_cgemm._src.backends.marks import Scope
 from te_cgemm._src.compat.variance import varying_axes
 from te_cgemm._src.fp8.quantizer import on_all_devices
 from te_cgemm._src.fp8.sets import QuantizerSet
+from te_cgemm._src.linear.activation import Activation
 from te_cgemm._src.linear.relay import Baton
 from te_cgemm._src.linear.remat import as_dot_result
 from te_cgemm._src.partition.plan import WeightsPlan
@@ -34,7 +34,7 @@ class Product:
 
     strategy: Strategy
     weights: tuple[WeightsPlan, ...]
-    activation: Callable[[jax.Array], jax.Array] | None = None  # Applied to the input first. Not with FP8.
+    activation: Activation | None = None  # Applied to the input first. Not with FP8.
 
     @property
     def gathers(self) -> bool:
@@ -44,7 +44,13 @@ class Product:
         return jax.named_scope(str(Scope(backend.name, self.weights[0].op.value, direction)))
 
     def activated(self, x: Any) -> Any:
-        return x if self.activation is None else jax.tree.map(self.activation, x)
+        return x if self.activation is None else jax.tree.map(self.activation.without_remat, x)
+
+    def activated_again(self, x: Any) -> tuple[Any, Any]:
+        """Return the GEMM's input for the backward pass, and the function that takes its gradient back to `x`."""
+        if self.activation is None:
+            return x, lambda dx: (dx,)
+        return jax.vjp(partial(jax.tree.map, self.activation), x)
 
     def matrix(self, x: Any, weights: Arrays) -> jax.Array:
         return to_matrix(self.strategy.backward.plan, self.weights, weights, _varying(x))
@@ -105,7 +111,7 @@ def _backward(product: Product, stored_dtypes: Any, saved: Any, cotangents: Any)
         x = after(x, baton.link_free) if baton and product.gathers else x  # It is gathered again.
         grads = backend.gather_gemm_grads if product.gathers else backend.gemm_scatter_grads
         matrix = _encode(backend, "kernel", product.matrix(x, weights), "backward")
-        inputs, through_activation = jax.vjp(product.activated, x) if product.activation else (x, lambda dx: (dx,))
+        inputs, through_activation = product.activated_again(x)
         dy = _encode(backend, "dgrad", _compact(backend, "dgrad", dy), "backward")
         d_inputs, d_matrix = grads(inputs, matrix, dy)
         sums = d_matrix if backend.sums_itself(product.gathers) else summed(d_matrix)

@@ -102,6 +102,9 @@ def test_results_are_far_closer_to_tes_than_those_are_to_float32(recipe, name, c
         variables = with_a_history(original, nn.unbox(original.init(jax.random.key(0), x)), x, "fp8_metas")
         expected = step(original, variables, x)
     exact = step(original, {"params": variables["params"]}, x)
+    if "grad_0_scale" in (state := variables.get("fp8_metas", {})):  # TE's MLP numbers its gradients from the output.
+        for field in ("scale", "amax_history"):
+            state[f"grad_0_{field}"], state[f"grad_1_{field}"] = state[f"grad_1_{field}"], state[f"grad_0_{field}"]
     with both(recipe)[1], jax.set_mesh(mesh_of(2, 2)):
         actual = jax.jit(step, static_argnums=0)(ours, variables, x)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)

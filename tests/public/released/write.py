@@ -4,6 +4,7 @@ The folders beside this file are named after the commits that wrote them. Nothin
 """
 
 import enum
+import functools
 import importlib
 import inspect
 import json
@@ -149,6 +150,52 @@ def write_states(folder):
     (folder / "next-step.msgpack").write_bytes(serialization.msgpack_serialize(following))
 
 
+def hooks():
+    axes = {"kernel_axes": (None, "tensor_sequence")}
+    return te.collective_dot_general(te.CollectiveOp.ALL_GATHER, **axes), te.collective_einsum(
+        te.CollectiveOp.REDUCE_SCATTER
+    )
+
+
+def models():
+    """Each Linen one with its NNX twin. They name no FP8 recipe."""
+    hook, experts = (
+        te.nnx.make_dot_general_cls(None, te.CollectiveOp.ALL_GATHER),
+        {"intermediate_size": 4, "use_ffn_bias": True},
+    )
+    return {
+        "mlp": (te.flax.LayerNormMLP(16, **OPTIONS), new_nnx_layer()),
+        "hooked": (
+            nn.Dense(8, dot_general_cls=te.flax.make_dot_general_cls(None, te.CollectiveOp.ALL_GATHER)),
+            nnx.Linear(8, 8, dot_general=hook(), rngs=nnx.Rngs(0)),
+        ),
+        "moe": (te.flax.MoEBlock(**experts), te.nnx.MoEBlock(8, rngs=nnx.Rngs(0), **experts)),
+    }
+
+
+def by_default_on_two_devices(function, name):
+    """In FP8, which the experts did not have under the default recipe of 7eeaea9."""
+    with jax.set_mesh(te.make_mesh(devices=jax.devices()[:2])), te.autocast(name != "moe"):
+        return jax.tree.map(np.asarray, jax.jit(lambda: function(*models()[name]))())
+
+
+def new_trees(linen, twin):
+    return nn.unbox(linen.init(jax.random.key(0), X)), nnx.state(twin)
+
+
+def outputs_of(trees, linen, twin):
+    outputs = linen.apply(trees[0], X), nnx.merge(nnx.graphdef(twin), trees[1])(X)
+    return [jax.tree.leaves(output)[0] for output in outputs]
+
+
+def write_models(folder):
+    stored = {"hooks": hooks()}
+    for name in ("mlp", "hooked", "moe"):
+        trees = by_default_on_two_devices(new_trees, name)
+        stored[name] = trees, by_default_on_two_devices(functools.partial(outputs_of, trees), name)
+    (folder / "models.pickle").write_bytes(pickle.dumps(stored))
+
+
 def write_surface(folder):
     surface = {"names": list(names()), "flags": list(flags())}
     for name, arguments in REPORTS.items():
@@ -163,4 +210,5 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2)
     Path(sys.argv[1]).mkdir()
     write_states(Path(sys.argv[1]))
+    write_models(Path(sys.argv[1]))
     write_surface(Path(sys.argv[1]))
