@@ -39,4 +39,5 @@ def test_its_imports_and_calls():
 
 def test_fp8_is_not_available_on_an_older_gpu(monkeypatch):
     monkeypatch.setattr("te_cgemm._src.fp8.limits.compute_capability", lambda mesh: 8.0)
-    assert is_fp8_available() == (False, "DelayedScaling needs compute capability 8.9; this GPU has 8.0. Turn FP8 off.")
+    reason = "Float8CurrentScaling needs compute capability 8.9; this GPU has 8.0. Turn FP8 off."
+    assert is_fp8_available() == (False, reason)
