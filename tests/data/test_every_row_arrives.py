@@ -102,6 +102,24 @@ def test_by_default_the_loader_is_never_ahead_of_the_step():
     assert next(batches)[0] == 1
 
 
+def test_an_error_that_was_read_ahead_reaches_the_next_pass():
+    failed = []
+
+    def batches():
+        yield from numbered([8, 8])
+        failed.append(True)
+        raise OSError("the disk is gone")
+
+    mesh, loader = te.make_mesh(dp=4), batches()
+    for _ in te.shard_batches(loader, mesh, prefetch=2):
+        wait_until(lambda: failed)
+        break
+    resumed = te.shard_batches(loader, mesh)
+    assert next(resumed)[0] == 1
+    with pytest.raises(OSError, match="the disk is gone"):
+        next(resumed)
+
+
 def test_batches_that_were_read_ahead_go_with_their_loader():
     class Loader:
         reads = 0

@@ -40,7 +40,7 @@ class Watcher:
                 yield ("name", kind), f"the numbering of unnamed {kind} modules", [count]
             for path, count in _flattened(root.rng_counters):
                 yield ("keys", path), f"the stream of keys {path[-1]!r}", [count] if count else []
-            for path, value in _flattened(root._variables):
+            for path, value in _flattened(root.variables()):
                 yield ("variable", path), f"the variable {'/'.join(map(str, path))}", [value]
         for node in self._nnx_objects:
             nnx = sys.modules["flax.nnx"]
@@ -79,9 +79,15 @@ def _nnx_objects_in(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
     elif inspect.ismethod(value):
         inside = value.__self__, value.__func__
     elif inspect.isfunction(value):
-        names = value.__code__.co_names
-        inside = value.__defaults__, value.__closure__, [value.__globals__.get(name) for name in names]
+        # Other globals could lead through a whole data set, or through all of a library.
+        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        near = [item for item in named if isinstance(item, nnx.Pytree) or _is_function_of(item, value.__globals__)]
+        inside = value.__defaults__, value.__closure__, near
     elif isinstance(value, types.CellType):
         inside = gc.get_referents(value)  # An empty cell has none.
     for item in inside:
         yield from _nnx_objects_in(item, seen)
+
+
+def _is_function_of(value: Any, namespace: dict[str, Any]) -> bool:
+    return inspect.isfunction(value) and value.__globals__ is namespace

@@ -5,12 +5,18 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 END = object()
+
+
+class _Failure(NamedTuple):
+    """It waits its turn like a batch. Otherwise a later pass would take a loader that has died for one that ended."""
+
+    error: BaseException
 
 
 class _Backlog:
@@ -38,12 +44,14 @@ class Reader:
     def __init__(self, batches: Iterable[Any], depth: int) -> None:
         self._depth = depth
         self._stopped = False
-        self._error: BaseException | None = None
+        failure = None
         try:
             self._loader = iter(batches)
-        except Exception as error:  # `peek` raises it, where the other ranks learn of it.
-            self._loader, self._stopped, self._error = iter([]), True, error
+        except Exception as error:
+            self._loader, failure = iter([]), _Failure(error)
         self._backlog = _backlogs.setdefault(id(self._loader), _Backlog(self._loader))
+        if failure:
+            self._add(failure)
         if depth:
             threading.Thread(target=self._read_ahead, name="te_cgemm-prefetch", daemon=True).start()
 
@@ -54,11 +62,11 @@ class Reader:
             self._read_one()
         with backlog.changed:
             backlog.changed.wait_for(lambda: backlog.batches or self._stopped)
-            if backlog.batches:
-                return backlog.batches[0]
-        if self._error is not None:
-            raise self._error
-        return END
+            batch = backlog.batches[0] if backlog.batches else END
+        if isinstance(batch, _Failure):
+            self.take()
+            raise batch.error
+        return batch
 
     def take(self) -> None:
         """Pass the batch that `peek` returned."""
@@ -70,35 +78,36 @@ class Reader:
         self._stop()
         _keep_for_later(self._backlog)
 
-    def _stop(self, error: BaseException | None = None) -> None:
+    def _add(self, batch: Any) -> None:
+        with self._backlog.changed:
+            self._backlog.batches.append(batch)
+            self._backlog.changed.notify_all()
+
+    def _stop(self) -> None:
         with self._backlog.changed:
             self._stopped = True
-            self._error = error
             self._backlog.changed.notify_all()
 
     def _read_one(self) -> None:
         with self._backlog.reading:
-            batch = next(self._loader, END)
-            if batch is END:
+            try:
+                batch = next(self._loader)
+                # The loader may refill its buffers, and JAX reads a host array after the call that places it returns.
+                self._add(jax.tree.map(lambda leaf: np.asarray(leaf).copy(), batch))
+            except StopIteration:
                 self._stop()
-                return
-            # The loader may refill its buffers, and JAX reads a host array after the call that places it has returned.
-            copy = jax.tree.map(lambda leaf: np.asarray(leaf).copy(), batch)
-            with self._backlog.changed:
-                self._backlog.batches.append(copy)
-                self._backlog.changed.notify_all()
+            except BaseException as error:
+                self._add(_Failure(error))
+                self._stop()
 
     def _read_ahead(self) -> None:
         backlog = self._backlog
-        try:
-            while True:
-                with backlog.changed:
-                    backlog.changed.wait_for(lambda: self._stopped or len(backlog.batches) < self._depth)
-                if self._stopped:
-                    break
-                self._read_one()
-        except BaseException as error:
-            self._stop(error)
+        while True:
+            with backlog.changed:
+                backlog.changed.wait_for(lambda: self._stopped or len(backlog.batches) < self._depth)
+            if self._stopped:
+                break
+            self._read_one()
         _keep_for_later(backlog)
 
 
