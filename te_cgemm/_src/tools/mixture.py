@@ -53,7 +53,8 @@ class MixtureLayer(Layer):
 
     def block(self, operands: Any, **options: Any) -> Any:
         fp8 = make_set(current_recipe(), lambda name, initial: initial)
-        router = self.shapes.router._asdict() | {"use_pre_softmax": self.shapes.router.num_experts_per_tok == 1}
+        router: dict[str, Any] = self.shapes.router._asdict()
+        router["use_pre_softmax"] = self.shapes.router.num_experts_per_tok == 1
         return moe(**operands, **router, quantizer_sets=(fp8, fp8), **options)
 
 
