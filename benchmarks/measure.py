@@ -144,9 +144,9 @@ def training_step(run: Runner) -> Iterator[Figure]:
 
 
 def loss(run: Runner) -> Iterator[Figure]:
-    found = run.json("benchmarks/loss.py", *(["32", "16", "64"] if run.rehearses else []))
+    _, found = run.bench("--num-processes=1", "--layer=linear_cross_entropy", "--preset=llama3-8b")
     for key, what, most in (("seconds", "time", 1), ("temporary_bytes", "temporary memory", 1 / 3)):
-        yield Figure(f"{what} over the plain loss's", found["ours"][key] / found["plain"][key], most=most)
+        yield Figure(f"{what} over the plain loss's", found["auto"][key] / found["plain"][key], most=most)
 
 
 def grouped_gemm(run: Runner) -> Iterator[Figure]:
@@ -246,12 +246,13 @@ def main() -> int:
     parser.add_argument("--timeout", type=float, default=1800, help="Seconds for each program.")
     parser.add_argument("--rehearse", action="store_true", help="Try the rows that a CPU can run, at tiny sizes.")
     flags = parser.parse_args()
-    from te_cgemm._src.cluster import gpus
+    from te_cgemm._src.hardware import gpus
+    from te_cgemm._src.hardware.specs import HOPPER
 
     count = 0 if flags.rehearse else len(gpus.visible_gpus())
     if not (flags.rehearse or (count and gpus.jax_has_cuda())):
         parser.error(f"This needs an NVIDIA GPU and JAX's CUDA support. {gpus.INSTALL_CUDA} Or pass --rehearse.")
-    machine = Machine(count, bool(count) and gpus.compute_capabilities() == {9.0}, flags.rehearse)
+    machine = Machine(count, bool(count) and gpus.compute_capabilities() == {HOPPER}, flags.rehearse)
     about = Runner(flags.rehearse, 300).json("-m", "te_cgemm", "doctor", "--json")
     report = {"machine": about, "rehearsal": flags.rehearse, "rows": {}}
 

@@ -1,9 +1,9 @@
 """Linen layers with the arguments, parameters and results of Transformer Engine's."""
 
+from te_cgemm._src.core.logical import extend_logical_axis_rules
 from te_cgemm._src.modules.linen import DenseGeneral, LayerNorm, LayerNormDenseGeneral, LayerNormMLP
 from te_cgemm._src.modules.linen_hook import make_dot_general_cls
-from te_cgemm._src.modules.linen_mixture import MoEBlock
-from te_cgemm._src.partition.logical import extend_logical_axis_rules
+from te_cgemm._src.modules.linen_moe import MoEBlock
 
 __all__ = [
     "DenseGeneral",

@@ -2,6 +2,7 @@
 
 from te_cgemm._src.modules.nnx import (
     DenseGeneral,
+    DotGeneral,
     Fp8Meta,
     LayerNorm,
     LayerNormDenseGeneral,
@@ -12,6 +13,7 @@ from te_cgemm._src.modules.nnx import (
 
 __all__ = [
     "DenseGeneral",
+    "DotGeneral",
     "Fp8Meta",
     "LayerNorm",
     "LayerNormDenseGeneral",

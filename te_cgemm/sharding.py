@@ -1,4 +1,4 @@
 """Transformer Engine's logical axis names, and their translation to mesh axes."""
 
-from te_cgemm._src.partition.logical import *  # noqa: F403
-from te_cgemm._src.partition.logical import __all__ as __all__
+from te_cgemm._src.core.logical import *  # noqa: F403
+from te_cgemm._src.core.logical import __all__ as __all__

@@ -1,10 +1,12 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 from jobs import Jobs, missing
 
 import te_cgemm as te
-from te_cgemm._src.cluster import gpus
+from te_cgemm._src.hardware import gpus
 from te_cgemm._src.launch.placement import discover
 
 settings.register_profile(
@@ -16,6 +18,9 @@ settings.load_profile("seeded")
 @pytest.hookimpl(trylast=True)
 def pytest_configure():
     """A test that is not marked `ranks` runs in this process, on eight CPU devices."""
+    if jax.__version_info__ < (0, 11) and "fusion_emitters" not in os.environ.get("XLA_FLAGS", ""):
+        # The older code generator takes a third less time, in this process and in those that it starts.
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false".strip()
     if not (discover() or jax.distributed.is_initialized()):
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 8)

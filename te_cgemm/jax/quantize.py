@@ -13,12 +13,14 @@ from te_cgemm import (
     update_collections,
 )
 from te_cgemm._src.fp8.factory import is_scaling_mode_supported
+from te_cgemm._src.fp8.quantizer import Quantizer
 from te_cgemm._src.fp8.sets import QuantizerSet
 
 __all__ = [
     "NVTE_FP8_COLLECTION_NAME",
     "QuantizeMeta",
     "QuantizeMetaSet",
+    "Quantizer",
     "QuantizerFactory",
     "QuantizerSet",
     "ScalingMode",

@@ -1,1 +1,1 @@
-"""Whole models and their training step, for the benchmark and the examples."""
+"""The model and the training step that the examples import."""

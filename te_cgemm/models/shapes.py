@@ -1,5 +1,5 @@
-"""The shapes of real models."""
+"""The sizes of a model."""
 
-from te_cgemm._src.tools.models.shapes import DEEP, PRESETS, Shapes
+from te_cgemm._src.core.workload.shapes import Shapes
 
-__all__ = ["DEEP", "PRESETS", "Shapes"]
+__all__ = ["Shapes"]

@@ -8,11 +8,12 @@ from layers import AG, RS, TP
 from modelled import explained, tpsp_transfers
 
 import te_cgemm as te
+from te_cgemm._src.core.workload.shapes import PRESETS, Shapes
 from te_cgemm._src.fp8 import limits
+from te_cgemm._src.hardware import stand_ins as target
+from te_cgemm._src.hardware.specs import TARGETS
+from te_cgemm._src.ops.linear.workload import FEATURE_SHARDED, SEQ_SHARDED, LinearWorkload
 from te_cgemm._src.tools import hlo
-from te_cgemm._src.tools.explain import target
-from te_cgemm._src.tools.layers import NARROW, WIDE, Layer
-from te_cgemm.models.shapes import PRESETS, Shapes
 
 pytestmark = pytest.mark.h100
 CURRENT, DELAYED = te.recipe.Float8CurrentScaling(), te.recipe.DelayedScaling()
@@ -55,7 +56,7 @@ def assert_all_fp8(found, fewest):
     ids=lambda each: each if isinstance(each, str | None) else type(each).__name__,
 )
 def test_every_gemm_multiplies_fp8(backend, recipe, dtype, precision):
-    layer = Layer("layernorm_mlp", SHAPES, dtype, h100s(2, 2))
+    layer = LinearWorkload("layernorm_mlp", SHAPES, dtype, h100s(2, 2))
     with te.use_backend(backend or "auto"), te.autocast(True, recipe), jax.default_matmul_precision(precision):
         assert_all_fp8(gemm_operands(layer.mesh, layer.step(bool(backend)), layer.operand_types), 6)
 
@@ -72,7 +73,7 @@ class Hooked(nn.Module):
 
 def test_so_does_every_gemm_of_the_hooks():
     mesh = h100s(1, 4)
-    x = jax.ShapeDtypeStruct((2, 1024, 1024), jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P(*NARROW)))
+    x = jax.ShapeDtypeStruct((2, 1024, 1024), jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P(*SEQ_SHARDED)))
     step = jax.jit(jax.grad(lambda *args: jnp.sum(Hooked().apply(*args) ** 2), (0, 1)))
     with te.autocast(True, CURRENT):
         with target.compiling_for(mesh):
@@ -82,9 +83,10 @@ def test_so_does_every_gemm_of_the_hooks():
 
 @pytest.mark.xfail(reason="MXFP8 is multiplied in bfloat16", raises=AssertionError, strict=True)
 def test_so_does_mxfp8_on_the_next_generation(monkeypatch):
-    monkeypatch.setattr(target, "_H100", target._H100.replace("major: 9  feature", "major: 10  feature"))
+    config = TARGETS["h100"].config.replace("major: 9  feature", "major: 10  feature")
+    monkeypatch.setitem(TARGETS, "h100", TARGETS["h100"]._replace(config=config))
     monkeypatch.setattr(limits, "compute_capability", lambda mesh: 10.0)
-    layer = Layer("dense-all_gather", SHAPES, "bfloat16", h100s(1, 2))
+    layer = LinearWorkload("dense-all_gather", SHAPES, "bfloat16", h100s(1, 2))
     with te.use_backend("ring"), te.autocast(True, te.recipe.MXFP8BlockScaling()), jax.set_mesh(layer.mesh):
         assert_all_fp8(gemm_operands(layer.mesh, layer.step(True), layer.operand_types), 3)
 
@@ -102,8 +104,8 @@ def with_flaxs_own_fp8(layer):
         x = o["x"].astype(jnp.float32)
         x = (x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6) * o["gamma"]).astype(jnp.bfloat16)
         inner = product(x, o["kernel_1"], states[0], (None, None, None, TP))
-        inner = jax.lax.with_sharding_constraint(nn.silu(inner[:, :, 0]) * inner[:, :, 1], jax.P(*WIDE))
-        return product(inner, o["kernel_2"], states[1], NARROW)
+        inner = jax.lax.with_sharding_constraint(nn.silu(inner[:, :, 0]) * inner[:, :, 1], jax.P(*FEATURE_SHARDED))
+        return product(inner, o["kernel_2"], states[1], SEQ_SHARDED)
 
     def step(*args):
         y, pull_back = jax.vjp(mlp, *args)
@@ -130,7 +132,7 @@ def test_the_llama_mlp_in_fp8_meets_its_target_with_default_options(recipe):
 
 @pytest.mark.xfail(strict=True, reason="ours measures each tensor before the cast, in case it has no history")
 def test_delayed_scaling_is_faster_than_flaxs():
-    flax = with_flaxs_own_fp8(Layer("layernorm_mlp", PRESETS["llama3-70b"], "bfloat16", h100s(1, 8)))
+    flax = with_flaxs_own_fp8(LinearWorkload("layernorm_mlp", PRESETS["llama3-70b"], "bfloat16", h100s(1, 8)))
     print(f"Flax's FP8: {flax.seconds * 1e6:.0f} us, {flax.memory['temporary_bytes'] >> 20} MiB")
     assert llama_mlp(DELAYED).seconds < flax.seconds
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 from jobs import CLI, SUPPORT
 
-from te_cgemm._src.backends.te import machine
-from te_cgemm._src.cluster import gpus
+from te_cgemm._src.hardware import gpus
+from te_cgemm._src.ops.linear.backends.te import machine
 
 pytestmark = pytest.mark.gpu
 SIZES = ["--batch-size", 2, "--seq-len", 512, "--hidden-in", 512, "--hidden-out", 768]
@@ -120,7 +120,7 @@ te.dense(x, x, quantizer_set=fp8)"""
 def test_the_models_fused_attention_agrees_with_the_unfused(jobs):
     script = """
 import jax, jax.numpy as jnp, te_cgemm as te
-from te_cgemm.models.attention import causal_attention
+from te_cgemm._src.tools.models.attention import causal_attention
 
 def step(qkv, may_fuse):
     y, pull_back = jax.vjp(lambda qkv: causal_attention(qkv, ("data", None, "tensor_sequence"), may_fuse), qkv)

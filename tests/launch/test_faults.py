@@ -72,7 +72,7 @@ def test_a_stuck_job_shows_each_ranks_stack(jobs):
 def test_a_check_that_is_stuck_in_a_collective_times_out(jobs):
     port, start = (
         free_port(),
-        "import time, te_cgemm._src.tools.check.sample as s, te_cgemm._src.tools.commands as c; {}c.main()",
+        "import time, te_cgemm._src.core.workload.sample as s, te_cgemm._src.tools.commands as c; {}c.main()",
     )
     flags = [*SMALL_CHECK, "--coordinator-address", f"127.0.0.1:{port}", "-n", 2, "--timeout", 15, "--process-id"]
     faults = ["", "s.run_oracle = lambda *_: time.sleep(600); "]

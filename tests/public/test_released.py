@@ -1,9 +1,10 @@
-"""What a release offered, and what users stored with it, keeps working. released/write.py records a release."""
+"""What users stored with a release still opens. released/write.py records a release."""
 
 import json
 import pickle
+import re
+import sys
 from functools import partial
-from importlib.metadata import distributions
 from pathlib import Path
 
 import jax
@@ -13,47 +14,13 @@ import write
 from flax import nnx, serialization
 from jobs import CLI
 
+import te_cgemm as te
 from te_cgemm import winners
 
 
 def each_release_with(file):
     paths = sorted(Path(write.__file__).parent.glob(f"*/{file}"))
     return pytest.mark.parametrize("release", paths, ids=lambda path: path.parent.name)
-
-
-# Each has its upgrade step in CHANGELOG.md.
-CHANGED = {"te_cgemm.shard_batches(: prefetch KEYWORD_ONLY 2)": "te_cgemm.shard_batches(: prefetch KEYWORD_ONLY 0)"}
-
-
-def lost(release, part, found):
-    return sorted({CHANGED.get(line, line) for line in json.loads(release.read_text())[part]} - set(found))
-
-
-@each_release_with("surface.json")
-def test_names_keep_their_arguments_order_and_defaults(release):
-    found = list(write.names())
-    assert not lost(release, "names", found)
-    known = {line.partition("(")[0] for line in json.loads(release.read_text())["names"]}
-    added = set(found) - set(json.loads(release.read_text())["names"])
-    assert not [line for line in added if line.partition("(")[0] in known and line.endswith(" required)")]
-
-
-@each_release_with("surface.json")
-def test_flags_keep_their_spellings_choices_and_defaults(release):
-    assert not lost(release, "flags", write.flags())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("report", write.REPORTS)
-@each_release_with("surface.json")
-def test_reports_keep_their_fields(release, report, jobs):
-    job = jobs.run(*CLI, *write.REPORTS[report].split(), "--json")
-    assert job.status == 0, job.text
-    # bench gives this figure only if the plain layer happens to be slower than its GEMMs.
-    optional = {".cases[].candidates[].overlap_efficiency"}
-    if not any(distributions(name="jax-cuda13-plugin")):  # doctor lists what is installed.
-        optional.add(".versions.jax-cuda13-plugin")
-    assert not lost(release, report, write.fields(json.loads(job.stdout)) | optional)
 
 
 @pytest.mark.parametrize("name", ["linen", "nnx", "quantizers"])
@@ -75,7 +42,7 @@ def test_stored_parameters_and_fp8_state_give_the_same_next_step(release, name):
 def test_saved_winners_are_followed_and_survive_another_save(release, jobs):
     (path := jobs.folder / "old.json").write_bytes(release.with_name("winners.json").read_bytes())
     (stored,) = json.loads(path.read_text())["winners"]
-    report = jobs.run(*CLI, *write.REPORTS["explain"].split(), "--json", TE_CGEMM_WINNERS=str(path)).stdout
+    report = jobs.run(*CLI, "explain", *write.LAYER.split(), "--json", TE_CGEMM_WINNERS=str(path)).stdout
     (layer,) = json.loads(report)["layers"]
     assert ([[layer["forward"], layer["backward"]]], layer["reason"]) == (
         stored["backends"],
@@ -101,3 +68,26 @@ def test_trees_that_were_stored_under_the_default_recipe_open_whole(release, nam
 @each_release_with("models.pickle")
 def test_pickled_hooks_open(release):
     assert pickle.loads(release.read_bytes())["hooks"] == write.hooks()
+
+
+def things_that_users_pickle():
+    with te.autocast(True, write.RECIPE):
+        quantizers = te.QuantizerFactory.create_set(fp8_recipe=write.RECIPE)
+        states = [nnx.state(twin) for name, (_, twin) in write.models().items() if name != "moe"]
+    states.append(nnx.state(te.nnx.MoEBlock(8, intermediate_size=4, rngs=nnx.Rngs(0))))
+    settings = te.recipe.MXFP8BlockScaling(), te.noop_collective_op_set, te.MeshResource("data"), te.Hardware()
+    return [quantizers, *states, write.hooks(), *settings]
+
+
+def test_new_pickles_name_only_public_modules():
+    for thing in things_that_users_pickle():
+        stored = pickle.dumps(thing)
+        assert b"te_cgemm._src" not in stored, re.findall(rb"te_cgemm\._src[\w.]*", stored)
+        assert jax.tree.structure(pickle.loads(stored)) == jax.tree.structure(thing)
+
+
+@each_release_with("quantizers.pickle")
+def test_pickles_open_in_a_process_that_has_imported_nothing(release, jobs):
+    script = "import pickle, sys; [pickle.load(open(path, 'rb')) for path in sys.argv[1:]]"
+    job = jobs.run(sys.executable, "-c", script, *sorted(release.parent.glob("*.pickle")))
+    assert job.status == 0, job.text

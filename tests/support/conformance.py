@@ -21,12 +21,11 @@ from layers import (
     dense_layer,
     mesh_of,
     mlp_layer,
+    signs_against,
     wrapped,
 )
 
 import te_cgemm as te
-from te_cgemm._src.selection.picks import everywhere
-from te_cgemm._src.tools.check.evidence import backend_problems
 
 each_op = pytest.mark.parametrize("op_set", OP_SETS.values(), ids=OP_SETS)
 each_mesh_type = pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
@@ -76,8 +75,8 @@ def layer(request, backend):
 @each_op
 @pytest.mark.parametrize(("dp", "tpsp"), [(2, 3), (1, 8)])
 def test_the_compiled_program_holds_the_backend(backend, op_set, dp, tpsp):
-    compiled = backend.verify(dense_layer(op_set, dtype=backend.dtypes[0]), dp, tpsp)
-    assert not backend_problems(compiled.as_text(), everywhere(backend.name, 1), [op_set.forward], mesh_of(dp, tpsp))
+    layer = dense_layer(op_set, dtype=backend.dtypes[0])
+    assert not signs_against(backend.name, backend.verify(layer, dp, tpsp).as_text(), layer, mesh_of(dp, tpsp))
 
 
 @settings(max_examples=40)

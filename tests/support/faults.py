@@ -6,14 +6,17 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from te_cgemm._src.backends.links import Links
-from te_cgemm._src.backends.pipeline.backend import Pipeline
-from te_cgemm._src.backends.ring.backend import Ring
-from te_cgemm._src.linear import collective, rule
-from te_cgemm._src.moe import rule as moe_rule
-from te_cgemm._src.moe.queues import Queues
-from te_cgemm._src.moe.routing import Router
-from te_cgemm._src.ops import layernorm_mlp
+from te_cgemm._src.core.collectives import Collectives
+from te_cgemm._src.ops.linear import on_backends, rule
+from te_cgemm._src.ops.linear.api import layernorm_mlp
+from te_cgemm._src.ops.linear.backends.pipeline import backend as pipeline
+from te_cgemm._src.ops.linear.backends.pipeline.backend import Pipeline
+from te_cgemm._src.ops.linear.backends.ring import backend as ring
+from te_cgemm._src.ops.linear.backends.ring.backend import Ring
+from te_cgemm._src.ops.linear.backends.ring.chunks import Chunks
+from te_cgemm._src.ops.moe import rule as moe_rule
+from te_cgemm._src.ops.moe.queues import Queues
+from te_cgemm._src.ops.moe.routing import Router
 
 DP, TP = "data", "tensor_sequence"
 
@@ -36,39 +39,39 @@ def negated_gradient(patch):
 
 
 def chunks_swapped(patch):
-    _wrap(patch, Ring, "owner", lambda owner, *_: jnp.where(owner < 2, 1 - owner, owner))
+    _wrap(patch, Chunks, "owner", lambda owner, *_: jnp.where(owner < 2, 1 - owner, owner))
 
 
 def pieces_swapped(patch):
-    """The first and the last piece of a narrow value change places."""
-    _wrap(patch, Pipeline, "_cut_narrow", lambda pieces, *_: (pieces[-1], *pieces[1:-1], pieces[0]))
+    """The first and the last piece of a seq-sharded value change places."""
+    _wrap(patch, Pipeline, "_cut_seq_sharded", lambda pieces, *_: (pieces[-1], *pieces[1:-1], pieces[0]))
 
 
 def pieces_in_place_of_ranks(patch):
     """The gathered pieces are joined as they came, and not rank by rank."""
 
-    def joined(self, pieces, outer):
+    def joined(pieces, outer):
         return (jnp.concatenate([piece.reshape(outer, -1, piece.shape[2]) for piece in pieces], axis=1),)
 
-    patch.setattr(Pipeline, "_joined", joined)
+    patch.setattr(pipeline, "_joined", joined)
 
 
 def wgrad_of_the_last_piece_only(patch):
-    accumulate = Pipeline._accumulate
-    patch.setattr(Pipeline, "_accumulate", lambda self, total, x, dy: accumulate(self, None, x, dy))
+    accumulate = pipeline._accumulate_wgrad
+    patch.setattr(pipeline, "_accumulate_wgrad", lambda ctx, total, x, dy: accumulate(ctx, None, x, dy))
 
 
 def partial_sum_dropped(patch):
-    _wrap(patch, Links, "send", lambda chunk, _, __, distance: chunk * (distance != 1))
+    _wrap(patch, Collectives, "permute", lambda chunk, _, __, distance: chunk * (distance != 1))
 
 
 def mean_for_sum(patch):
-    _wrap(patch, Ring, "_total", lambda total, ring, _: total / ring.size)
+    _wrap(patch, ring, "_total", lambda total, ctx, _: total / ctx.ranks)
 
 
 def bias_added_tp_times(patch):
-    add_bias = collective.add_bias
-    patch.setattr(collective, "add_bias", lambda y, bias: add_bias(y, bias * jax.lax.axis_size(TP)))
+    add_bias = on_backends.add_bias
+    patch.setattr(on_backends, "add_bias", lambda y, bias: add_bias(y, bias * jax.lax.axis_size(TP)))
 
 
 def gamma_not_summed_over_tpsp(patch):

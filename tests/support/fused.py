@@ -1,4 +1,4 @@
-"""Products for the fused kernel with what NumPy says of them, and peers and chips that misbehave.
+"""GroupedGemms for the fused kernel with what NumPy says of them, and peers and chips that misbehave.
 
 As a script, it runs the products many times on virtual ranks of a Hopper GPU.
 """
@@ -12,11 +12,11 @@ import numpy as np
 from jax.experimental import pallas as pl
 from layers import normal
 
-from te_cgemm._src.backends.fused import interpreter, kernel
-from te_cgemm._src.backends.fused.hopper import Hopper
-from te_cgemm._src.backends.fused.peers import Virtual
-from te_cgemm._src.backends.fused.product import Operands, Product
-from te_cgemm._src.backends.fused.tiling import Tiles
+from te_cgemm._src.kernels.sm90.collective_gemm import interpreter, kernel
+from te_cgemm._src.kernels.sm90.collective_gemm.hopper import Hopper
+from te_cgemm._src.kernels.sm90.collective_gemm.peers import Virtual
+from te_cgemm._src.kernels.sm90.collective_gemm.problem import Operands, Problem
+from te_cgemm._src.kernels.sm90.collective_gemm.tiling import Tiles
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 SMALL = Tiles(tokens=32, stages=2, blocks=1)
@@ -40,7 +40,7 @@ class Scene:
     @property
     def product(self):
         contracted_dim = int(self.backward or "float8" in self.dtypes[0])
-        return Product(self.gathers, self.ranks, contracted_dim, jnp.dtype(self.dtypes[2]), self.backward, self.tiles)
+        return Problem(self.gathers, self.ranks, contracted_dim, jnp.dtype(self.dtypes[2]), self.backward, self.tiles)
 
     def operands(self, seed=0, hosted=None):
         first, weights = (hosted or self.ranks, self.outer), (self.depth, self.width)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from layers import assert_close, normal
 
-from te_cgemm._src.grouped import kernels
-from te_cgemm._src.grouped.bounds import bounds_of
+from te_cgemm._src.kernels.common.bounds import bounds_of
+from te_cgemm._src.kernels.sm90.grouped_gemm import kernels
 
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 _multiply = jax.jit(kernels.multiply, static_argnums=(3, 4, 5))

@@ -11,8 +11,12 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import te_cgemm as te
+from te_cgemm._src.core.choice import everywhere
+from te_cgemm._src.core.decisions import recording_decisions
+from te_cgemm._src.ops.linear import oracle
+from te_cgemm._src.ops.linear.workload import footprints_of
 from te_cgemm._src.tools import hlo
-from te_cgemm._src.tools.check import oracle
+from te_cgemm._src.tools.check.evidence import backend_problems
 
 AG = te.CollectiveOpSet.create(te.CollectiveOp.ALL_GATHER)
 RS = te.CollectiveOpSet.create(te.CollectiveOp.REDUCE_SCATTER)
@@ -168,3 +172,16 @@ def mlp_layer(
     )
     expected = oracle.mlp(normed, [o["kernel_1"], o["kernel_2"]], [o["bias_1"], o["bias_2"]], cotangent, activations)
     return Layer(apply, operands, specs, cotangent, expected | pull_back(expected["d_x"]))
+
+
+def call_of(layer, mesh):
+    """The layer's call, as dispatch sees it."""
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), te.use_backend("xla"), recording_decisions() as decisions:
+        jax.eval_shape(lambda operands: layer.apply(**operands), layer.operands)
+    return decisions[0].call
+
+
+def signs_against(backend, text, layer, mesh):
+    """What `check` would say if this were the program that it had compiled for the backend."""
+    call = call_of(layer, mesh)
+    return backend_problems(text, footprints_of(call.plan, everywhere(backend, len(call.products))))

@@ -1,8 +1,8 @@
 """Built-in layers, compiled for H100s and priced."""
 
 import te_cgemm as te
-from te_cgemm._src.tools.layers import Layer
-from te_cgemm.models.shapes import PRESETS
+from te_cgemm._src.core.workload.shapes import PRESETS
+from te_cgemm._src.ops.linear.workload import LinearWorkload
 
 CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 # The layer, its preset, DP and TPSP, and the least speed-ups of the forward pass and of both passes.
@@ -16,7 +16,7 @@ LAYERS = {
 
 def explained(kind, shapes, dp, tpsp, backward, collective=True, options=None, dtype="bfloat16", **more):
     mesh = te.make_mesh(dp, tpsp, devices=te.h100_devices(dp * tpsp))
-    workload = Layer(kind, PRESETS.get(shapes, shapes), dtype, mesh, backward)
+    workload = LinearWorkload(kind, PRESETS.get(shapes, shapes), dtype, mesh, backward)
     return te.explain(
         workload.step(collective), workload.operand_types, compiler_options=options, **{"tune_plain": False} | more
     )

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.interpreters import mlir
 from transformer_engine.jax.sharding import global_mesh_resource
 
-from te_cgemm._src.backends.te import job
+from te_cgemm._src.ops.linear.backends.te import job
 
 gemm = importlib.import_module("transformer_engine.jax.cpp_extensions.gemm")
 communicators = []  # The arguments of each bootstrap, and the folder of its NCCL id.

@@ -4,8 +4,20 @@ from dataclasses import dataclass
 
 import jax
 
-from te_cgemm._src import backends
-from te_cgemm._src.backends.xla import Xla
+from te_cgemm._src.core.op import Status
+from te_cgemm._src.ops.linear import backends
+from te_cgemm._src.ops.linear.backends.base import Runtime
+from te_cgemm._src.ops.linear.backends.xla import Xla
+
+
+@dataclass(frozen=True)
+class Detours:
+    detours: int = 0
+
+
+class ToyRuntime(Runtime):
+    def status(self):
+        return Status(True, "is for playing")
 
 
 @dataclass(frozen=True)
@@ -13,28 +25,22 @@ class Toy(Xla):
     """Plain collectives, after as many needless detours as it is tuned to."""
 
     name = "toy"
+    runtime = ToyRuntime()
     modelled_passes = ()
 
-    @classmethod
-    def state(cls):
-        return True, "is for playing"
+    settings: Detours = Detours()
 
     @classmethod
-    def refusals(cls, call):
-        return ["toys are never float16; use another dtype"] * (call.plan.dtype == "float16")
+    def refusals(cls, plan, forced):
+        return ["toys are never float16; use another dtype"] if plan.dtype == "float16" else []
 
     @classmethod
     def tunings(cls, mesh, sizes, backward):
         return [(("detours", 300),), (("detours", 0),)]
 
-    @classmethod
-    def require_tuning(cls, tuning):
-        if dict(tuning).keys() != {"detours"}:
-            raise ValueError("it takes only detours")
-
-    def gemm_scatter(self, x, weights):
-        x = jax.lax.fori_loop(0, dict(self.tuning).get("detours", 0), lambda _, x: x[:, ::-1], x[0])
-        return super().gemm_scatter((x,), weights)
+    def gemm_scatter(self, ctx, x, weights):
+        x = jax.lax.fori_loop(0, self.settings.detours, lambda _, x: x[:, ::-1], x[0])
+        return super().gemm_scatter(ctx, (x,), weights)
 
 
 if __name__ == "__main__":

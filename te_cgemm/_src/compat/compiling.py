@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jaxlib import xla_client
 
-from te_cgemm._src.compat.private import LOWERED_FOR_DEVICES, private
+from te_cgemm._src.compat.private import PrivateName
 
 
 def lower_again_for_other_devices(primitive: Any) -> None:
     """Otherwise JAX reuses a lowering for any devices of the same number."""
-    private(LOWERED_FOR_DEVICES).add(primitive)
+    PrivateName.LOWERED_FOR_DEVICES.get().add(primitive)
 
 
 def multiplies_mixed_fp8() -> bool:
@@ -45,7 +46,10 @@ def cudnn_attention_without_cudnn() -> Iterator[dict[str, Any]]:
     """
     from unittest import mock
 
-    attention = private("cudnn.fused_attention_stablehlo")
+    attention: Any = PrivateName.CUDNN_ATTENTION.get() if PrivateName.CUDNN_ATTENTION.exists() else None
+    if not (hasattr(attention, "_custom_name_maps") and hasattr(attention, "check_cudnn_version")):
+        yield {}
+        return
     renamed = {key: name.replace("__cudnn", "stand_in") for key, name in attention._custom_name_maps.items()}
     with mock.patch.multiple(attention, check_cudnn_version=lambda: 91000, _custom_name_maps=renamed):
         yield {"xla_gpu_mock_custom_calls": True}
@@ -54,7 +58,8 @@ def cudnn_attention_without_cudnn() -> Iterator[dict[str, Any]]:
 @functools.cache
 def accepts_compiler_option(name: str, value: int | str) -> bool:
     """Asked of a CPU client of its own, so that it works before `initialize` and under any mesh."""
-    client, options = private("lib:xla_client.make_cpu_client")(), private("lib:_jax.CompileOptions")()
+    client: Any = xla_client.make_cpu_client()
+    options = xla_client.CompileOptions()
     options.env_option_overrides = [(name, value)]
     try:
         client.compile_and_load("func.func @main() { return }", client.local_devices()[:1], options)

@@ -6,27 +6,29 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.extend.backend import register_backend_factory
 
-from te_cgemm._src.compat.private import private
+from te_cgemm._src.compat.private import PrivateName
 
 
 def backends_are_initialized() -> bool:
-    return bool(private("xla_bridge:backends_are_initialized")())
+    name = PrivateName.BACKENDS_ARE_INITIALIZED
+    return name.exists() and bool(name.get()())
 
 
 def coordination_client() -> Any:
     """The key-value client of `jax.distributed`, or None in a single process."""
-    return private("distributed:global_state").client if jax.distributed.is_initialized() else None
+    return PrivateName.DISTRIBUTED_STATE.get().client if jax.distributed.is_initialized() else None
 
 
 def process_id() -> int:
     """Unlike `jax.process_index`, this starts no device."""
-    return int(private("distributed:global_state").process_id)
+    return int(PrivateName.DISTRIBUTED_STATE.get().process_id)
 
 
 def before_shutdown(callback: Callable[[], None]) -> None:
     """Call it once, when the script shuts `jax.distributed` down, or when JAX does after the script's exit handlers."""
-    state = private("distributed:global_state")
+    state = PrivateName.DISTRIBUTED_STATE.get()
 
     def shutdown() -> None:
         del state.shutdown
@@ -38,7 +40,7 @@ def before_shutdown(callback: Callable[[], None]) -> None:
 
 def shut_down_in_background() -> None:
     """Come to JAX's last barrier, so that the other ranks can pass it later, but do not wait there."""
-    state = private("distributed:global_state")
+    state = PrivateName.DISTRIBUTED_STATE.get()
     thread = threading.Thread(target=copy.copy(state).shutdown, daemon=True)
     state.client = state.service = state.preemption_sync_manager = None
     thread.start()
@@ -49,8 +51,9 @@ def bind_cpu_collectives(host: str) -> None:
     """Make gloo listen on `host`. By itself it takes whatever the machine's name resolves to."""
 
     def make_client() -> Any:
-        gloo = private("lib:_jax.make_gloo_tcp_collectives")(distributed_client=coordination_client(), hostname=host)
-        return private("xla_bridge:make_cpu_client")(collectives=gloo)
+        gloo = PrivateName.GLOO.get()(distributed_client=coordination_client(), hostname=host)
+        return PrivateName.CPU_CLIENT.get()(collectives=gloo)
 
-    if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
-        private("xla_bridge:register_backend_factory")("cpu", make_client, priority=0, fail_quietly=False)
+    uses_gloo = jax.config.values["jax_cpu_collectives_implementation"] == "gloo"
+    if uses_gloo and PrivateName.GLOO.exists() and PrivateName.CPU_CLIENT.exists():
+        register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

@@ -11,13 +11,13 @@ def varying_axes(array: Any) -> frozenset[str]:
 
 
 def vary_over(array: jax.Array, axes: Iterable[str]) -> jax.Array:
-    """Mark `array` as differing over `axes`. Its gradient is then summed over those it was constant on."""
+    """CostAnnotation `array` as differing over `axes`. Its gradient is then summed over those it was constant on."""
     missing = tuple(sorted(set(axes) - varying_axes(array)))
     return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
 def without_needless_variance(result: jax.Array, operands: Any) -> jax.Array:
-    """Mark `result` as the same over each axis of size 1 that splits no operand, so that no spec must name it."""
+    """CostAnnotation `result` as the same over each axis of size 1 that splits no operand, so that no spec must name it."""
     added = varying_axes(result).difference(*map(varying_axes, jax.tree.leaves(operands)))
     needless = tuple(sorted(axis for axis in added if jax.lax.axis_size(axis) == 1))
     return jax.lax.psum(result, needless) if needless else result

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from te_cgemm._src.compat.private import private
+from jax.extend.core import find_top_trace
 
 
 def mapped_axes() -> frozenset[str]:
-    """The mesh axes that split those dims, as far as JAX knows: by `spmd_axis_name`, or because they are Explicit."""
-    axes = private("core:get_axis_env")()
-    return frozenset(axes.spmd_axis_names | axes.explicit_mesh_axis_names)
+    """Return the mesh axes that split those dims, as far as JAX knows: by `spmd_axis_name`, or as Explicit axes."""
+    return frozenset(axis for vmap in _vmaps() for axis in _axes_of(vmap))
 
 
 def is_vmapped() -> bool:
@@ -17,13 +16,19 @@ def is_vmapped() -> bool:
 
 
 def hides_a_layout() -> bool:
-    """Whether the dim of some `vmap` may be split over an Auto axis that nothing names."""
-    return any(not (each.spmd_name or each.explicit_mesh_axis) for each in _vmaps())
+    """Return whether the dim of some `vmap` may be split over an Auto axis that nothing names."""
+    return any(not _axes_of(vmap) for vmap in _vmaps())
 
 
 def _vmaps() -> Iterator[Any]:
-    trace = private("core:trace_ctx").trace
+    """Yield JAX's record of each enclosing vmap. If JAX renames it, none is seen, and a layer plans as if outside."""
+    trace = find_top_trace(())
     while trace is not None:
-        if hasattr(trace, "axis_data"):
-            yield trace.axis_data
+        if axis_data := getattr(trace, "axis_data", None):
+            yield axis_data
         trace = getattr(trace, "parent_trace", None)
+
+
+def _axes_of(vmap: Any) -> tuple[str, ...]:
+    axes = getattr(vmap, "spmd_name", None) or getattr(vmap, "explicit_mesh_axis", None) or ()
+    return axes if isinstance(axes, tuple) else (axes,)

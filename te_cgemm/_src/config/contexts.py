@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from te_cgemm._src.compat.pickles import public_in
 from te_cgemm._src.config import environment
 from te_cgemm._src.config.followed import Followed
 
@@ -14,13 +15,15 @@ Resource = str | tuple[str, ...] | None
 
 mesh_resource = Followed("sharding", "_GLOBAL_MESH_RESOURCE", lambda theirs: _as_own(theirs))
 recipe = Followed("quantize.helper", "_GLOBAL_RECIPE")  # Read it through `fp8.recipes.current_recipe`.
-backend = jax.make_user_context(None)  # A name, or a backend and its tuning for each pass of each product.
+backend = jax.make_user_context(None)  # The name that `use_backend` has forced.
+choices = jax.make_user_context(())  # Pairs of a call's key and its choice, from `use_choices`.
 decision_log = jax.make_user_context(None)
 collectives_off = jax.make_user_context(False)  # For the baseline that `explain` compares with.
 
 environment.follow_compiled_in(jax.make_user_context(None).set_global)
 
 
+@public_in("te_cgemm")
 @dataclass(frozen=True)
 class MeshResource:
     """Which mesh axes serve each kind of parallelism. Each argument is an axis name, a tuple of names, or None.
@@ -60,11 +63,11 @@ class MeshResource:
 
 def current_settings() -> Callable[[], AbstractContextManager[None]]:
     """A block that brings back what the user's own blocks have set now."""
-    now = mesh_resource.value, recipe.value, backend.value
+    now = mesh_resource.value, recipe.value, backend.value, choices.value
 
     @contextmanager
     def restored() -> Iterator[None]:
-        with mesh_resource(now[0]), recipe(now[1]), backend(now[2]):
+        with mesh_resource(now[0]), recipe(now[1]), backend(now[2]), choices(now[3]):
             yield
 
     return restored

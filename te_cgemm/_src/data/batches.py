@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from te_cgemm._src.cluster.exchange import all_gather
+from te_cgemm._src.core.mesh import Axes, roles_of, size_of
 from te_cgemm._src.data.placer import Placer
 from te_cgemm._src.data.reader import END, Reader
-from te_cgemm._src.partition.mesh import Axes, roles_of, size_of
+from te_cgemm._src.hardware.exchange import all_gather
 
 _TOPIC = "batches"
 

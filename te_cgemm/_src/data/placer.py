@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from te_cgemm._src.partition.mesh import Axes, as_axes, size_of
+from te_cgemm._src.core.mesh import Axes, as_axes, size_of
 
 
 class Leaf(NamedTuple):

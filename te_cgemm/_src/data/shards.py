@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from te_cgemm._src.partition.layout import from_spec
-from te_cgemm._src.partition.mesh import size_of
+from te_cgemm._src.core.layout import from_spec
+from te_cgemm._src.core.mesh import size_of
 
 Index = tuple[slice, ...]
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from te_cgemm._src.compat.meshes import ambient_mesh
+from te_cgemm._src.compat.pickles import public_in
 from te_cgemm._src.fp8.limits import device_problem
 from te_cgemm._src.fp8.quantizer import Quantizer
 from te_cgemm._src.fp8.recipes import (
@@ -25,6 +26,7 @@ from te_cgemm._src.fp8.sets import QuantizerSet, make_set
 _FORMATS = {("float8_e4m3fn", "float8_e4m3fn"): Format.E4M3, ("float8_e4m3fn", "float8_e5m2"): Format.HYBRID}
 
 
+@public_in("te_cgemm")
 class ScalingMode(enum.Enum):
     """Transformer Engine's other way to name a recipe with its default options. `NO_SCALING` leaves FP8 off."""
 
@@ -34,6 +36,7 @@ class ScalingMode(enum.Enum):
     MXFP8_1D_SCALING = MXFP8BlockScaling()
 
 
+@public_in("te_cgemm")
 class QuantizeMeta:
     """Delayed scaling's state for one tensor.
 
@@ -49,6 +52,7 @@ class QuantizeMeta:
         return self._kwargs
 
 
+@public_in("te_cgemm")
 @dataclass
 class QuantizeMetaSet:
     """A :class:`QuantizeMeta` for each of the input `x`, the `kernel` and the output's gradient `grad`."""

@@ -2,23 +2,21 @@
 
 from collections.abc import Sequence
 
-from te_cgemm._src.compat.meshes import compute_capability
 from te_cgemm._src.compat.variance import tracks_variance
 from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.core.mesh import AnyMesh
 from te_cgemm._src.fp8.quantizer import BLOCK
 from te_cgemm._src.fp8.recipes import MXFP8BlockScaling, Recipe
 from te_cgemm._src.fp8.sets import QuantizerSet
-from te_cgemm._src.partition.mesh import AnyMesh
-from te_cgemm._src.partition.plan import Plan
-
-_FIRST_WITH_FP8, _FIRST_WITH_BLOCK_SCALES = 8.9, 10.0
+from te_cgemm._src.hardware.known import compute_capability
+from te_cgemm._src.hardware.specs import ADA, BLACKWELL
 
 
 def device_problem(recipe: Recipe, mesh: AnyMesh | None) -> str:
-    needed = _FIRST_WITH_BLOCK_SCALES if isinstance(recipe, MXFP8BlockScaling) else _FIRST_WITH_FP8
+    needed = BLACKWELL if isinstance(recipe, MXFP8BlockScaling) else ADA
     if (found := compute_capability(mesh)) is None or found >= needed:
         return ""
-    remedy = "Use Float8CurrentScaling or DelayedScaling" if found >= _FIRST_WITH_FP8 else "Turn FP8 off"
+    remedy = "Use Float8CurrentScaling or DelayedScaling" if found >= ADA else "Turn FP8 off"
     return f"{type(recipe).__name__} needs compute capability {needed}; this GPU has {found}. {remedy}."
 
 
@@ -37,9 +35,3 @@ def require_blocks(quantizers: QuantizerSet, lengths: Sequence[int], where: str)
             f"MXFP8BlockScaling needs the sequence, the contracted dim and the features in multiples of {BLOCK}, "
             f"but {where} they are {tuple(lengths)}. Pad them, or use Float8CurrentScaling."
         )
-
-
-def require_blocks_in_shards(plan: Plan, sets: Sequence[QuantizerSet]) -> None:
-    for weight, quantizers in zip(plan.weights, sets, strict=True):
-        shape = plan.local_shape(weight)
-        require_blocks(quantizers, (plan.narrow_shard[-1], shape[weight.contracting - 1], shape[-1]), "on one device")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from te_cgemm._src.compat.pickles import public_in
 from te_cgemm._src.compat.variance import varying_axes
 from te_cgemm._src.fp8.recipes import DelayedScaling, MXFP8BlockScaling, Recipe
 
@@ -18,6 +19,7 @@ _LEAST_RANGE_IN_USE = 2.0**-20  # That of a state which has been divided by 1024
 Tree = TypeVar("Tree")
 
 
+@public_in("te_cgemm.jax.quantize")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Quantizer:

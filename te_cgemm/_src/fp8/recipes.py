@@ -5,9 +5,11 @@ import enum
 from dataclasses import dataclass
 from typing import Any
 
+from te_cgemm._src.compat.pickles import public_in
 from te_cgemm._src.config import contexts
 
 
+@public_in("te_cgemm.recipe")
 class Format(enum.Enum):
     """`E4M3` serves both passes. `HYBRID` is E4M3 in the forward pass and E5M2 for gradients."""
 
@@ -15,6 +17,7 @@ class Format(enum.Enum):
     HYBRID = "HYBRID"
 
 
+@public_in("te_cgemm.recipe")
 @dataclass(frozen=True, kw_only=True)
 class Float8CurrentScaling:
     """One scale for each tensor, from its largest magnitude. `fp8_format` is a :class:`Format`."""
@@ -22,6 +25,7 @@ class Float8CurrentScaling:
     fp8_format: Format = Format.HYBRID
 
 
+@public_in("te_cgemm.recipe")
 @dataclass(frozen=True)
 class DelayedScaling:
     """One scale for each tensor, from the largest magnitudes of earlier steps.
@@ -45,6 +49,7 @@ class DelayedScaling:
             raise ValueError(f"amax_history_len={self.amax_history_len}: pass 1 or more.")
 
 
+@public_in("te_cgemm.recipe")
 @dataclass(frozen=True, kw_only=True)
 class MXFP8BlockScaling:
     """A power-of-two scale for each 32 entries along the contracted dim. `fp8_format` is a :class:`Format`."""

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from te_cgemm._src.compat.pickles import public_in
 from te_cgemm._src.fp8.quantizer import Quantizer
 from te_cgemm._src.fp8.recipes import DelayedScaling, Format, Recipe
 
@@ -16,6 +17,7 @@ HOOK_COLLECTION = "_overwrite_with_gradient"  # Flax's name, which TE uses for t
 StateStore = Callable[[str, jax.Array], jax.Array]
 
 
+@public_in("te_cgemm.jax.quantize")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class QuantizerSet:

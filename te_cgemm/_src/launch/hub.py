@@ -4,8 +4,8 @@ import asyncio
 import socket
 from typing import Any
 
-from te_cgemm._src.cluster import gpus
 from te_cgemm._src.config.errors import BROKEN, USAGE, UsageError
+from te_cgemm._src.hardware import gpus
 from te_cgemm._src.launch.rendezvous import is_loopback
 from te_cgemm._src.launch.wire import GREETING, LINE_LIMIT, VANISHED, Link, Message
 
@@ -20,7 +20,7 @@ _STOP_LIMIT_S = 100.0  # As long as JAX by itself bears with a rank that is stop
 class Hub:
     def __init__(self, size: int, token: str, coordinator_port: int) -> None:
         self.size, self.token, self.coordinator_port = size, token, coordinator_port
-        self.links: dict[int, Link] = {}
+        self.collectives: dict[int, Link] = {}
         self.hellos: dict[int, Message] = {}
         self.started_at: float | None = None
         self.left: dict[int, bool] = {}  # True for a rank that left by itself, and so will come to JAX's barrier.
@@ -54,15 +54,15 @@ class Hub:
         if self.verdict:
             link.send("verdict", **self.verdict)
             return False
-        if rank in self.links or hello.get("displaced") or hello["size"] != self.size:
+        if rank in self.collectives or hello.get("displaced") or hello["size"] != self.size:
             problem = f"Two processes claim to be rank {rank}"
             if hello["size"] != self.size:
                 problem = f"Rank {rank} expects {hello['size']} processes and rank 0 expects {self.size}"
             remedy = "Check --process-id and --num-processes, and give each job a port of its own."
             self._decide(None, f"{problem}. {remedy}")
             return self._admit(link, hello)
-        self.links[rank], self.hellos[rank] = link, hello
-        if len(self.links) == self.size:
+        self.collectives[rank], self.hellos[rank] = link, hello
+        if len(self.collectives) == self.size:
             self.loop.call_later(0 if self.token else _SETTLE_S, self._start)
         return True
 
@@ -85,10 +85,10 @@ class Hub:
         if self.verdict:
             return None
         self.started_at = self.loop.time()
-        host = min((link.ip("sockname") for link in self.links.values()), key=is_loopback)
-        peers = [self.links[rank].ip("peername") for rank in range(self.size)]
+        host = min((link.ip("sockname") for link in self.collectives.values()), key=is_loopback)
+        peers = [self.collectives[rank].ip("peername") for rank in range(self.size)]
         addresses = [host if is_loopback(peer) else peer for peer in peers]
-        for rank, link in self.links.items():
+        for rank, link in self.collectives.items():
             link.send("start", host=host, port=self.coordinator_port, addresses=addresses, device_ids=devices[rank])
         return None
 
@@ -103,7 +103,7 @@ class Hub:
                 self._release_if_all_left()
             case "departing":
                 self.departed.append(rank)
-                self.links[rank].send("release", orderly=True)
+                self.collectives[rank].send("release", orderly=True)
             case "continued":
                 self.stopped.pop(rank, None)
             case "stopped":
@@ -128,7 +128,7 @@ class Hub:
     def _release_if_all_left(self) -> None:
         if len(self.left) == self.size and self.faults:
             self._judge()
-        if len(self.left) == (len(self.links) if self.verdict else self.size):
+        if len(self.left) == (len(self.collectives) if self.verdict else self.size):
             self.is_over = True
             self._broadcast("release", orderly=all(self.left.values()))
 
@@ -140,7 +140,7 @@ class Hub:
             self._decide(self.departed[0], f"Rank {self.departed[0]} exited early. Later: {text}", gone=True)
         elif fault["kind"] != "timeout":
             self._decide(fault["rank"], text, fault["status"], gone=fault["text"] == VANISHED)
-        elif missing := [str(rank) for rank in range(self.size) if rank not in self.links]:
+        elif missing := [str(rank) for rank in range(self.size) if rank not in self.collectives]:
             who = f"rank{'s' * (len(missing) > 1)} {', '.join(missing)} of {self.size}"
             self._decide(None, f"{fault['text']}: {who} never joined. Start every rank, or raise --timeout.")
         else:
@@ -156,5 +156,5 @@ class Hub:
                 self.server.close()  # A restarted job needs the port.
 
     def _broadcast(self, kind: str, **fields: Any) -> None:
-        for link in self.links.values():
+        for link in self.collectives.values():
             link.send(kind, **fields)

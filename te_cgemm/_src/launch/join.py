@@ -16,20 +16,20 @@ import jax
 import jaxlib
 
 import te_cgemm
-from te_cgemm._src import backends
-from te_cgemm._src.cluster import devices, gpus, nvlink
 from te_cgemm._src.compat import runtime
 from te_cgemm._src.config import peers
 from te_cgemm._src.config.environment import Variable, xla_flags
 from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.core import winners
+from te_cgemm._src.core.registry import all_ops
+from te_cgemm._src.hardware import devices, gpus, nvlink
+from te_cgemm._src.hardware.known import hosts_by_process
 from te_cgemm._src.launch import placement as placements
 from te_cgemm._src.launch import rendezvous
 from te_cgemm._src.launch.guard import Guard, exit_on_failure
 from te_cgemm._src.launch.placement import Address, Placement
 from te_cgemm._src.launch.ranks import GRACE_S
 from te_cgemm._src.launch.wire import Message
-from te_cgemm._src.partition.mesh import hosts_by_process
-from te_cgemm._src.selection import winners
 
 JOIN_TIMEOUT_S = 600.0
 _FOREVER_S = 30 * 24 * 3600
@@ -127,8 +127,8 @@ def join(
         _start_jax(placement, claim, _guard.wait_for_start())
         if claim.visible:
             nvlink.survey()
-        for backend in backends.every():
-            backend.join_job()
+        for op in all_ops():
+            op.join_job()
     _guard.set_deadline(*_time_left_for_the_job() or (None, ""))
     return _guard
 

@@ -8,22 +8,22 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from te_cgemm._src.config import contexts
+from te_cgemm._src.core.arguments import floating, layout_of
+from te_cgemm._src.core.collective_op import CollectiveOp, require_op
+from te_cgemm._src.core.layout import Layout
+from te_cgemm._src.core.logical import LogicalAxes, known_names, with_sharding_constraint_by_logical_axes
 from te_cgemm._src.fp8.sets import QuantizerSet, noop_quantizer_set
-from te_cgemm._src.linear.activation import Activation, Function
-from te_cgemm._src.linear.collective import Joint
-from te_cgemm._src.linear.low_rank import LowRank
-from te_cgemm._src.linear.project import gains_from_a_relay, project, project_twice
-from te_cgemm._src.linear.projection import Projection
-from te_cgemm._src.linear.relay import Relay
 from te_cgemm._src.modules.parameters import as_tuple
-from te_cgemm._src.ops.arguments import floating, layout_of
-from te_cgemm._src.ops.dense import dense_projection
-from te_cgemm._src.ops.layernorm_mlp import mlp_projections
-from te_cgemm._src.ops.norm import normalize
-from te_cgemm._src.partition.collectives import CollectiveOp, require_op
-from te_cgemm._src.partition.layout import Layout
-from te_cgemm._src.partition.logical import LogicalAxes, known_names, with_sharding_constraint_by_logical_axes
-from te_cgemm._src.partition.weights import Gathered, Weights, overlap
+from te_cgemm._src.ops.linear.activation import Activation, Function
+from te_cgemm._src.ops.linear.api.dense import dense_projection
+from te_cgemm._src.ops.linear.api.layernorm_mlp import mlp_projections
+from te_cgemm._src.ops.linear.api.norm import normalize
+from te_cgemm._src.ops.linear.intermediate import Intermediate
+from te_cgemm._src.ops.linear.low_rank import LowRank
+from te_cgemm._src.ops.linear.overlap_scope import OverlapScope
+from te_cgemm._src.ops.linear.project import gains_from_an_overlap_scope, project, project_twice
+from te_cgemm._src.ops.linear.projection import Projection
+from te_cgemm._src.ops.linear.weights import Gathered, Weights, overlap
 
 Params = Mapping[str, jax.Array]
 _MLP_WEIGHTS = ("wi_kernel", "wo_kernel")
@@ -82,7 +82,9 @@ def apply_norm_mlp(
     names = [each.lower() if isinstance(each, str) else each for each in layer.activations]
     if names[0] in ("linear", "clamped_linear"):
         names.reverse()  # As Transformer Engine does, so that its checkpoints mean the same here.
-    joint = Joint(Activation.parse("activations", names, layer.activation_params), layer.ffn1_ckpt_name, dropout)
+    intermediate = Intermediate(
+        Activation.parse("activations", names, layer.activation_params), layer.ffn1_ckpt_name, dropout
+    )
     inputs = [layout_of(name, getattr(layer, name), x.ndim) for name in ("dot_1_input_axes", "dot_2_input_axes")]
     projections = _projections(layer, params, collective, inputs, quantizers)
     up, down = (
@@ -94,7 +96,7 @@ def apply_norm_mlp(
         for each, name in zip(projections, _MLP_WEIGHTS, strict=True)
     )
     normed = _apply_leading_norm(layer, params, x)
-    y = checkpoint_name(project_twice(normed, up, joint, down), layer.ffn2_ckpt_name)
+    y = checkpoint_name(project_twice(normed, up, intermediate, down), layer.ffn2_ckpt_name)
     return y, normed if layer.return_layernorm_output else None
 
 
@@ -102,17 +104,17 @@ def overlap_mlp(layer: Any, params: Params, work: Callable[[jax.Array], Any], x:
     if not (layer.collective_gemm and params) or contexts.collectives_off.value:
         return work(x), call
     x = floating("x", x)
-    if not gains_from_a_relay(x, _projections(layer, params, True, [None, None], [noop_quantizer_set] * 2)):
+    if not gains_from_an_overlap_scope(x, _projections(layer, params, True, [None, None], [noop_quantizer_set] * 2)):
         return work(x), call
     layouts = {
         name: layout_of(argument, known_names(getattr(layer, argument)), params[name].ndim)
         for name, argument in zip(_MLP_WEIGHTS, ("kernel_axes_1", "kernel_axes_2"), strict=True)
     }
-    with (relay := Relay()).running():
+    with (scope := OverlapScope()).running():
         result, gathered = overlap(work, x, params, layouts)
 
     def following(*args: Any, **options: Any) -> Any:
-        with relay.running():
+        with scope.running():
             return call(*args, **options, _gathered=gathered)
 
     return result, following

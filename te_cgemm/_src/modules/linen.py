@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from te_cgemm._src.compat.meshes import ambient_mesh
+from te_cgemm._src.compat.pickles import public_in
+from te_cgemm._src.core.collective_op import CollectiveOp, require_op
 from te_cgemm._src.fp8.recipes import Recipe, current_recipe, stored_recipe
 from te_cgemm._src.fp8.sets import NVTE_FP8_COLLECTION_NAME, QuantizerSet, make_set
-from te_cgemm._src.linear.activation import Function
 from te_cgemm._src.modules import apply, parameters
 from te_cgemm._src.modules.parameters import Initializer, Parameter
-from te_cgemm._src.partition.collectives import CollectiveOp, require_op
-from te_cgemm._src.partition.weights import Gathered
+from te_cgemm._src.ops.linear.activation import Function
+from te_cgemm._src.ops.linear.weights import Gathered
 
 Names = tuple[str | None, ...]
 
@@ -69,6 +70,7 @@ class Layer(nn.Module):
         return CollectiveOp.NONE if self._only_needs_shapes() else require_op("collective_op", op)
 
 
+@public_in("te_cgemm.flax")
 class LayerNorm(Layer):
     """A LayerNorm or RMSNorm over the last dim, in float32, with the parameters "scale" and "ln_bias".
 
@@ -93,6 +95,7 @@ class LayerNorm(Layer):
         return apply.apply_norm(self, self._declare(wanted, self.dtype), x)
 
 
+@public_in("te_cgemm.flax")
 class DenseGeneral(Layer):
     """:func:`te_cgemm.dense`, with its layouts and errors, on the parameters "kernel" and "bias".
 
@@ -136,6 +139,7 @@ class DenseGeneral(Layer):
         )
 
 
+@public_in("te_cgemm.flax")
 class LayerNormDenseGeneral(Layer):
     """A norm, with the parameters "scale" and "ln_bias", followed by a :class:`DenseGeneral`, whose options it has.
 
@@ -182,6 +186,7 @@ class LayerNormDenseGeneral(Layer):
         return apply.apply_norm_dense(self, params, inputs, self._op(self.collective_op), self._quantizers())
 
 
+@public_in("te_cgemm.flax")
 class LayerNormMLP(Layer):
     """:func:`te_cgemm.layernorm_mlp`, with its shapes, layouts and errors.
 

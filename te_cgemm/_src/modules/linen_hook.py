@@ -6,12 +6,12 @@ from typing import Any
 import jax
 from flax import linen as nn
 
+from te_cgemm._src.core.collective_op import CollectiveOp
+from te_cgemm._src.core.logical import LogicalAxes
 from te_cgemm._src.fp8.recipes import Recipe, as_recipe
 from te_cgemm._src.fp8.sets import HOOK_COLLECTION
 from te_cgemm._src.modules.linen import quantizers_of
-from te_cgemm._src.ops.hook import CollectiveDotGeneral, collective_dot_general
-from te_cgemm._src.partition.collectives import CollectiveOp
-from te_cgemm._src.partition.logical import LogicalAxes
+from te_cgemm._src.ops.linear.api.hook import CollectiveDotGeneral, collective_dot_general
 
 
 def make_dot_general_cls(

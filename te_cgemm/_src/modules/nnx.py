@@ -8,15 +8,17 @@ import flax
 import jax
 
 from te_cgemm._src.compat.meshes import ambient_mesh
+from te_cgemm._src.compat.pickles import public_in
 from te_cgemm._src.config.contexts import global_shard_guard
+from te_cgemm._src.core.collective_op import CollectiveOp
+from te_cgemm._src.core.logical import names_for_nnx, with_sharding_constraint_by_logical_axes
 from te_cgemm._src.fp8.recipes import Recipe, as_recipe, current_recipe, stored_recipe
 from te_cgemm._src.fp8.sets import QuantizerSet, make_set
-from te_cgemm._src.modules import apply, linen, linen_mixture, parameters
+from te_cgemm._src.modules import apply, linen, parameters
+from te_cgemm._src.modules import linen_moe as linen_mixture
 from te_cgemm._src.modules.parameters import Parameter
-from te_cgemm._src.ops.hook import CollectiveDotGeneral, collective_dot_general
-from te_cgemm._src.partition.collectives import CollectiveOp
-from te_cgemm._src.partition.logical import names_for_nnx, with_sharding_constraint_by_logical_axes
-from te_cgemm._src.partition.weights import Gathered
+from te_cgemm._src.ops.linear.api.hook import CollectiveDotGeneral, collective_dot_general
+from te_cgemm._src.ops.linear.weights import Gathered
 
 try:
     from flax import nnx
@@ -27,6 +29,7 @@ except ImportError as error:
     ) from error
 
 
+@public_in("te_cgemm.nnx")
 class Fp8Meta(nnx.Variable):
     """Delayed scaling's state. Differentiate with respect to it too, then call :func:`te_cgemm.next_fp8_state`."""
 
@@ -78,6 +81,7 @@ class _Layer(_HoldsFp8State):
         return {name: getattr(self, name)[...] for name in self.parameter_names}
 
 
+@public_in("te_cgemm.nnx")
 class DotGeneral(_HoldsFp8State):
     def __init__(self, recipe: Recipe | None, hook: CollectiveDotGeneral) -> None:
         self.recipe, self.hook = nnx.static(recipe), nnx.static(hook)
@@ -100,6 +104,7 @@ def make_dot_general_cls(
     return partial(DotGeneral, recipe and as_recipe(recipe), collective_dot_general(collective_op, **options))
 
 
+@public_in("te_cgemm.nnx")
 class LayerNorm(_Layer):
     """:class:`te_cgemm.flax.LayerNorm` for NNX, with the arguments of :class:`DenseGeneral` but `features`."""
 
@@ -111,6 +116,7 @@ class LayerNorm(_Layer):
         return apply.apply_norm(self.options, self._params(), x)
 
 
+@public_in("te_cgemm.nnx")
 class DenseGeneral(_Layer):
     """:class:`te_cgemm.flax.DenseGeneral` for NNX.
 
@@ -135,6 +141,7 @@ class DenseGeneral(_Layer):
         )
 
 
+@public_in("te_cgemm.nnx")
 class LayerNormDenseGeneral(_Layer):
     """:class:`te_cgemm.flax.LayerNormDenseGeneral` for NNX, with the arguments of :class:`DenseGeneral`."""
 
@@ -148,6 +155,7 @@ class LayerNormDenseGeneral(_Layer):
         )
 
 
+@public_in("te_cgemm.nnx")
 class LayerNormMLP(_Layer):
     """:class:`te_cgemm.flax.LayerNormMLP` for NNX, built like :class:`DenseGeneral` with `intermediate_dim`."""
 
@@ -178,6 +186,7 @@ class LayerNormMLP(_Layer):
         )
 
 
+@public_in("te_cgemm.nnx")
 class MoEBlock(_Layer):
     """:class:`te_cgemm.flax.MoEBlock` for NNX, with the arguments of :class:`DenseGeneral` but `features`."""
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.nn import initializers
 
-from te_cgemm._src.ops.norm import canonical_norm_type
-from te_cgemm._src.partition.logical import EXPERT_AXES
+from te_cgemm._src.core.logical import EXPERT_AXES
+from te_cgemm._src.ops.linear.api.norm import canonical_norm_type
 
 Initializer = Callable[..., jax.Array]
 Dims = tuple[int, ...]

@@ -1,1 +1,1 @@
-"""The differentiable layers, as functions on global arrays."""
+"""The ops. Each folder defines `OP`, which is how the registry finds it."""

@@ -6,16 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from te_cgemm._src.config.hardware import Hardware
+from te_cgemm._src.core.workload.shapes import Shapes
+from te_cgemm._src.hardware.figures import Hardware
+from te_cgemm._src.hardware.stand_ins import compiling_for
 from te_cgemm._src.tools.explain.function import explain
-from te_cgemm._src.tools.explain.target import compiling_for
-from te_cgemm._src.tools.layers import arrange, recipe_of
-from te_cgemm._src.tools.mixture import layer_for
 from te_cgemm._src.tools.models.deep import Deep
 from te_cgemm._src.tools.models.gpt import Gpt
-from te_cgemm._src.tools.models.shapes import Shapes
 from te_cgemm._src.tools.models.training import Trainer
-from te_cgemm._src.tools.request import MLP, SpeedRequest
+from te_cgemm._src.tools.request import SpeedRequest
+from te_cgemm._src.tools.workloads import arrange, make_workload, recipe_of
 
 
 def make_trainer(request: SpeedRequest, shapes: Shapes, mesh: jax.sharding.Mesh, collective: bool) -> Trainer:
@@ -31,7 +30,7 @@ def explain_request(
             trainer = make_trainer(request, shapes, mesh, collective=True)
             step, arguments = trainer.step, [trainer.abstract_state, trainer.abstract_batch]
         else:
-            kind = request.kinds[0] if request.layer or request.collective_type or request.is_mixture else MLP
-            layer = layer_for(kind, shapes, request.dtype, mesh, backward)
-            step, arguments = layer.step(collective=True), [layer.operand_types]
+            kind = request.kinds[0 if request.layer else -1]
+            workload = make_workload(kind, shapes, request.dtype, mesh, backward=backward)
+            step, arguments = workload.step(collective=True), [workload.operand_types]
         return about | explain(step, *arguments, hardware=hardware, **options).to_json()

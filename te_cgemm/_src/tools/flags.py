@@ -7,20 +7,24 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from te_cgemm._src import backends
+from te_cgemm._src.core.choice import AUTO
+from te_cgemm._src.core.registry import backend_names, layer_names
+from te_cgemm._src.hardware.specs import TARGETS
 
 if TYPE_CHECKING:
     Backend = str
     Dtype = str
-    CheckedLayer = str
+    Layer = str
+    Target = str
 else:
 
     def _choices(names: Iterable[str]) -> type:  # Typer cannot repeat a flag whose type is a Literal.
         return enum.StrEnum("Choice", {name: name for name in names})
 
-    Backend = _choices((backends.AUTO, *backends.LISTED))
+    Backend = _choices((AUTO, *backend_names()))
     Dtype = _choices(("bfloat16", "float16", "float32"))
-    CheckedLayer = _choices(("dense", "gemm", "layernorm_dense", "layernorm_mlp", "linear_cross_entropy", "moe"))
+    Layer = _choices(layer_names())
+    Target = _choices(TARGETS)
 
 
 def flag(text: str, *names: str, panel: str | None = None, **settings: Any) -> Any:

@@ -5,17 +5,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from te_cgemm._src.config.errors import UsageError
-from te_cgemm._src.tools.flags import Backend, CheckedLayer, Dtype, flag, size
-from te_cgemm._src.tools.models import mixtures
+from te_cgemm._src.core.registry import all_ops, layer_names
+from te_cgemm._src.core.workload.shapes import DEEP, PRESETS, Shapes, require_multiples, suits_cudnn
+from te_cgemm._src.core.workload.sizing import MeshSizes, SizeFlags, Sizing, round_up
+from te_cgemm._src.tools.flags import Backend, Dtype, Layer, flag, size
 from te_cgemm._src.tools.models.config import read_config
-from te_cgemm._src.tools.models.shapes import DEEP, PRESETS, Shapes, require_multiples, suits_cudnn
 
-MLP, LOSS, MOE = "layernorm_mlp", "linear_cross_entropy", "moe"
-_FOR_MOE = ("expert_parallel_size", "experts", "experts_per_token")
+_FOR_EXPERTS = ("expert_parallel_size", "experts", "experts_per_token")
 _FOR_GPT = ("heads", "kv_heads", "vocabulary", "remat")
+_WITH_EXPERTS = "--layer " + " or ".join(name for name, op in layer_names().items() if op.sizing.has_experts)
 Recipe = Literal["Float8CurrentScaling", "DelayedScaling", "MXFP8BlockScaling"]
 Remat = Literal["none", "minimal", "full"]
 Collective = Literal["all_gather", "reduce_scatter"]
@@ -34,132 +35,126 @@ class Request(abc.ABC):
     hidden_in: Annotated[int | None, size("Input features.")] = None
     hidden_out: Annotated[int | None, size("Output features, or the MLP's inner features.")] = None
     config: Annotated[Path | None, flag("Take the sizes from a Hugging Face config.json.", panel="Sizes")] = None
-    expert_parallel_size: Annotated[int | None, size("The EP size, with --layer moe.")] = None
-    experts: Annotated[int | None, size("How many there are, with --layer moe.")] = None
+    expert_parallel_size: Annotated[int | None, size(f"The EP size, with {_WITH_EXPERTS}.")] = None
+    experts: Annotated[int | None, size(f"How many there are, with {_WITH_EXPERTS}.")] = None
     experts_per_token: Annotated[int | None, size("How many of them a token visits.")] = None
 
     def __post_init__(self) -> None:
-        for name in ("collective_type", "config") if self.is_mixture else _FOR_MOE:
-            if getattr(self, name) is not None:
-                only = "without" if self.is_mixture else "with"
-                raise UsageError(f"--{name.replace('_', '-')} works only {only} --layer {MOE}. Leave it out.")
-        if self.is_mixture and self.quantize_recipe not in (None, "Float8CurrentScaling"):
-            raise UsageError(
-                f"--layer {MOE} lacks {self.quantize_recipe}. Give --quantize-recipe Float8CurrentScaling."
-            )
+        if self.has_experts:
+            self._refuse(("collective_type", "config"), f"without {_WITH_EXPERTS}")
+        else:
+            self._refuse(_FOR_EXPERTS, f"with {_WITH_EXPERTS}")
+        for name in self.layer_names:
+            op = layer_names()[name]
+            if op.sizing.has_experts != self.has_experts:
+                raise UsageError(f"{_WITH_EXPERTS} needs a mesh of its own. Check the other layers in another command.")
+            if self.quantize_recipe not in (None, *op.recipes):
+                remedy = (
+                    f"Give --quantize-recipe {' or '.join(op.recipes)}" if op.recipes else "Leave --quantize-recipe out"
+                )
+                raise UsageError(f"--layer {name} lacks FP8 with {self.quantize_recipe}. {remedy}.")
 
     @property
     @abc.abstractmethod
-    def is_mixture(self) -> bool: ...
+    def layer_names(self) -> Sequence[str]:
+        """The layers that were asked for, or else the default ones."""
 
     @abc.abstractmethod
     def shapes(self, devices: int, platform: str) -> Shapes:
-        """Raises if they do not suit the mesh."""
+        """Return the sizes, or raise a `UsageError` if they do not suit the mesh."""
 
-    def mesh(self, devices: int) -> tuple[int, int | None, int]:
-        """The DP, FSDP and TPSP sizes. Only a model has an FSDP axis."""
-        if ep := self.ep(devices):
-            return devices // ep // (self.tensor_parallel_size or 1), None, self.tensor_parallel_size or 1
-        dp, tpsp = self._split(devices, self.tensor_parallel_size)
-        return dp, None, tpsp
+    @property
+    def kinds(self) -> list[str]:
+        """The layers to run, each with its collective if it takes one, as in "dense-all_gather"."""
+        collectives = [self.collective_type] if self.collective_type else get_args(Collective)
+        kinds = []
+        for name in self.layer_names:
+            layer = next(layer for layer in layer_names()[name].layers if layer.name == name)
+            kinds += [f"{name}-{collective}" for collective in collectives] if layer.takes_collective else [name]
+        return kinds
 
-    def ep(self, devices: int) -> int | None:
-        """EP takes the place that TP has for the other layers, and TP is 1 unless it is given."""
-        if not self.is_mixture:
-            return None
-        rest = self._split(devices, self.tensor_parallel_size or 1)[0]
-        return self._split(rest, self.expert_parallel_size or self._usual_ep(rest), "expert")[1]
+    @property
+    def sizing(self) -> Sizing:
+        """That of the first layer. All layers of one command have the same sizes."""
+        return layer_names()[self.layer_names[0]].sizing
+
+    @property
+    def has_experts(self) -> bool:
+        return self.sizing.has_experts
+
+    def mesh(self, devices: int) -> MeshSizes:
+        if not self.has_experts:
+            return MeshSizes(*self._split(devices, self.tensor_parallel_size))
+        # EP takes the place that TP has for the other layers, and TP is 1 unless it is given.
+        rest, tpsp = self._split(devices, self.tensor_parallel_size or 1)
+        dp, ep = self._split(rest, self.expert_parallel_size or self._usual_ep(rest), "expert")
+        return MeshSizes(dp, tpsp, ep=ep)
+
+    def bytes_per_device(self, devices: int, platform: str) -> int:
+        return self.sizing.bytes_per_device(self.shapes(devices, platform), self.mesh(devices))
+
+    def _default_layers(self, has_experts: bool) -> list[str]:
+        layers = [
+            layer for op in all_ops() if op.sizing.has_experts == has_experts for layer in op.layers if layer.is_default
+        ]
+        fitting = [layer for layer in layers if layer.takes_collective or not self.collective_type]
+        return [layer.name for layer in fitting or layers]
+
+    def _size_flags(self, platform: str, usual: Shapes | None) -> SizeFlags:
+        return SizeFlags(
+            self.kinds,
+            platform,
+            in_fp8=bool(self.quantize_recipe),
+            model=read_config(self.config) if self.config else usual,
+            batch=self.batch_size,
+            sequence=self.seq_len,
+            hidden=self.hidden_in,
+            ffn=self.hidden_out,
+            experts=self.experts,
+            experts_per_token=self.experts_per_token,
+        )
 
     def _usual_ep(self, devices: int) -> int | None:
         return None
 
-    def _mixture(self, usual: Shapes, devices: int) -> Shapes:
-        """`usual` has the batch of one device."""
-        (dp, _, tpsp), ep = self.mesh(devices), self.ep(devices) or 1
-        router = mixtures.resized(usual.router, self.experts, self.experts_per_token)
-        batch, sequence = self.batch_size or usual.batch * dp * ep, self.seq_len or _rounded_up(usual.sequence, tpsp)
-        require_multiples("EP", ep, experts=router.num_experts)
-        require_multiples("DP x EP", dp * ep, batch_size=batch)
-        require_multiples("TP", tpsp, seq_len=sequence)
-        return Shapes(self.hidden_in or usual.hidden, self.hidden_out or usual.ffn, batch, sequence, router=router)
+    def _refuse(self, names: Sequence[str], condition: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                raise UsageError(f"--{name.replace('_', '-')} works only {condition}. Leave it out.")
 
-    def bytes_per_device(self, devices: int, platform: str) -> int:
-        """A generous estimate of a layer's peak: the reference, ours and the operands, much of it in float32."""
-        (dp, _, tpsp), s = self.mesh(devices), self.shapes(devices, platform)
-        if ep := self.ep(devices):
-            visits = s.batch * s.sequence * s.router.num_experts_per_tok // devices
-            return 16 * visits * (s.hidden + s.ffn) + 36 * s.hidden * s.ffn * s.router.num_experts // ep
-        return int(4 * s.batch / dp * s.sequence * (s.hidden + s.ffn) * (1 + 2 / tpsp) + 24 * s.hidden * s.ffn / tpsp)
-
-    def _kinds(self, functions: Sequence[str]) -> list[str]:
-        """The layers of the catalogue, such as "dense-all_gather"."""
-        ops = [self.collective_type] if self.collective_type else ["all_gather", "reduce_scatter"]
-        functions = functions or ["dense", *[MLP] * (not self.collective_type)]
-        return list(
-            dict.fromkeys(name if name in (MLP, LOSS, MOE) else f"{name}-{op}" for name in functions for op in ops)
-        )
-
-    def _split(self, devices: int, tpsp: int | None, axis: str = "tensor") -> tuple[int, int]:
-        flag = f"--{axis}-parallel-size"
-        if tpsp is None:
-            tpsp = devices // 2 if devices % 2 == 0 and (devices >= 4 or self.enable_data_parallel) else devices
-        if devices % tpsp:
-            sizes = ", ".join(str(each) for each in range(1, min(devices, 1024) + 1) if devices % each == 0)
-            raise UsageError(f"{flag} {tpsp} does not divide the {devices} devices. Give one of {sizes}.")
-        if self.enable_data_parallel and tpsp == devices:
-            raise UsageError(f"--enable-data-parallel: {axis[0].upper()}P takes all {devices} devices. Lower {flag}.")
-        return devices // tpsp, tpsp
+    def _split(self, devices: int, inner: int | None, axis: str = "tensor") -> tuple[int, int]:
+        """Return the size of DP and that of the inner axis."""
+        option = f"--{axis}-parallel-size"
+        if inner is None:
+            inner = devices // 2 if devices % 2 == 0 and (devices >= 4 or self.enable_data_parallel) else devices
+        if devices % inner:
+            sizes = ", ".join(str(size) for size in range(1, min(devices, 1024) + 1) if devices % size == 0)
+            raise UsageError(f"{option} {inner} does not divide the {devices} devices. Give one of {sizes}.")
+        if self.enable_data_parallel and inner == devices:
+            raise UsageError(f"--enable-data-parallel: {axis[0].upper()}P takes all {devices} devices. Lower {option}.")
+        return devices // inner, inner
 
 
 @dataclass(frozen=True)
 class CheckRequest(Request):
-    layer: Annotated[list[CheckedLayer] | None, flag("May be repeated. Default: dense and layernorm_mlp.")] = None
+    layer: Annotated[list[Layer] | None, flag("May be repeated. Default: a dense layer and an MLP.")] = None
     backend: Annotated[list[Backend] | None, flag("May be repeated. Default: all that auto may pick here.")] = None
     dtype: Annotated[list[Dtype] | None, flag("May be repeated. Default: bfloat16.")] = None
     seed: Annotated[int, flag("Chooses the operands and cotangents.", min=0)] = 0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.is_mixture and set(self.kinds) != {MOE}:
-            raise UsageError(f"--layer {MOE} needs a mesh of its own. Check the other layers in another command.")
-        if LOSS in (self.layer or ()) and self.quantize_recipe:
-            raise UsageError(f"--layer {LOSS} has no FP8. Check it without --quantize-recipe.")
-
     @property
-    def kinds(self) -> list[str]:
-        return self._kinds(self.layer or ())
-
-    @property
-    def is_mixture(self) -> bool:
-        return MOE in (self.layer or ())
+    def layer_names(self) -> Sequence[str]:
+        return self.layer or self._default_layers(has_experts=False)
 
     def shapes(self, devices: int, platform: str) -> Shapes:
-        if ep := self.ep(devices):
-            usual = mixtures.for_check(devices, ep, platform)
-            return mixtures.within_the_oracles_reach(self._mixture(usual, devices))
-        dp, _, tpsp = self.mesh(devices)
-        # On CPU no two sizes are equal, so that a transpose cannot hide. On GPU they are Transformer Engine's.
-        unit = tpsp * (32 if self.quantize_recipe else 16)
-        # Without MXFP8's blocks of 32 tokens, the pipeline's pieces are unequal even in so short a sequence.
-        sequence = tpsp * (32 if self.quantize_recipe else 28)
-        usual = PRESETS["te"] if platform == "gpu" else Shapes(3 * unit, 5 * unit, 4, sequence)
-        model = read_config(self.config) if self.config else None
-        hidden = self.hidden_in or (model.hidden if model else _rounded_up(usual.hidden, tpsp))
-        ffn = self.hidden_out or (model.ffn if model else _rounded_up(usual.ffn, tpsp))
-        batch = self.batch_size or _rounded_up(usual.batch, dp)
-        scatters = [kind.endswith("reduce_scatter") for kind in self.kinds]
-        require_multiples("DP", dp, batch_size=batch)
-        require_multiples("TP", tpsp, hidden_in=hidden * any(scatters), hidden_out=ffn * (not all(scatters)))
-        return Shapes(hidden, ffn, batch, self.seq_len or _rounded_up(usual.sequence, tpsp), gated=True)
+        return self.sizing.for_check(self._size_flags(platform, None), self.mesh(devices))
 
 
 @dataclass(frozen=True)
 class SpeedRequest(Request):
-    """For `bench` and `explain`."""
+    """What `bench` and `explain` are asked."""
 
-    layer: Annotated[Literal["dense", "layernorm_mlp", "moe"] | None, flag("Default: bench both, explain the MLP.")] = (
-        None
-    )
+    layer: Annotated[Layer | None, flag("Default: bench a dense layer and an MLP, and explain the MLP.")] = None
     model: Annotated[Literal["gpt", "deep"] | None, flag("A whole training step, and not single layers.")] = None
     dtype: Annotated[Literal["bfloat16", "float16", "float32"], flag("Of the activations.")] = "bfloat16"
     preset: Annotated[str | None, flag(f"Start from these sizes: {', '.join(PRESETS)}.", panel="Sizes")] = None
@@ -174,86 +169,94 @@ class SpeedRequest(Request):
         if self.preset not in (None, *PRESETS):
             raise UsageError(f"--preset is {self.preset!r}: give one of {', '.join(PRESETS)}.")
         super().__post_init__()
-        if self.preset and (self.model or self.layer) and self._preset_has_experts != (self.layer == MOE):
-            fitting = " or ".join(
-                name for name, each in PRESETS.items() if bool(each.router.num_experts) == (self.layer == MOE)
-            )
+        if self.preset and _has_experts(self.preset) != self.has_experts:
+            fitting = " or ".join(name for name in PRESETS if _has_experts(name) == self.has_experts)
             raise UsageError(f"--preset {self.preset} does not fit {self.model or self.layer}. Give {fitting}.")
-        for name in ("layer", "collective_type", "quantize_recipe") if self.model else ("fsdp_size", "layers"):
-            if getattr(self, name) is not None:
-                only = "without" if self.model else "with"
-                raise UsageError(f"--{name.replace('_', '-')} works only {only} --model. Leave it out.")
-        for name in _FOR_GPT if self.model != "gpt" else ():
-            if getattr(self, name) is not None:
-                raise UsageError(f"--{name.replace('_', '-')} works only with --model gpt. Add that, or leave it out.")
+        if self.model:
+            self._refuse(("layer", "collective_type", "quantize_recipe"), "without --model")
+        else:
+            self._refuse(("fsdp_size", "layers"), "with --model")
+        if self.model != "gpt":
+            self._refuse(_FOR_GPT, "with --model gpt")
         if self.config and (self.preset or self.model == "deep"):
             raise UsageError("--config gives the sizes, so it takes neither --preset nor --model deep. Leave one out.")
 
     @property
-    def kinds(self) -> list[str]:
-        return [MOE] if self.is_mixture else self._kinds([self.layer] if self.layer else [])
-
-    @property
-    def is_mixture(self) -> bool:
-        return self.layer == MOE or self._preset_has_experts
+    def layer_names(self) -> Sequence[str]:
+        if self.layer:
+            return [self.layer]
+        return self._default_layers(has_experts=bool(self.preset and not self.model and _has_experts(self.preset)))
 
     @property
     def group_size(self) -> int | None:
-        """That of the devices which send to each other, if it is given."""
-        return self.expert_parallel_size if self.is_mixture else self.tensor_parallel_size
+        """The number of devices that send to each other, if it is given."""
+        return self.expert_parallel_size if self.has_experts else self.tensor_parallel_size
 
-    @property
-    def _preset_has_experts(self) -> bool:
-        return bool(self.preset and PRESETS[self.preset].router.num_experts)
-
-    def _usual_ep(self, devices: int) -> int | None:
-        experts = self.experts or self._experts_preset("gpu").router.num_experts
-        return None if self.enable_data_parallel else math.gcd(devices, experts)
-
-    def _experts_preset(self, platform: str) -> Shapes:
-        return mixtures.TINY if platform == "cpu" and not self.preset else PRESETS[self.preset or "mixtral-8x7b"]
-
-    def mesh(self, devices: int) -> tuple[int, int | None, int]:
+    def mesh(self, devices: int) -> MeshSizes:
         """Layers take one TPSP group unless told otherwise, and models shard their parameters."""
-        if self.is_mixture:
+        if self.has_experts:
             return super().mesh(devices)
         tpsp = self.tensor_parallel_size
         if tpsp is None and self.model == "deep":
             tpsp = 1
         elif tpsp is None and not self.enable_data_parallel and (self.fsdp_size or not self.model):
             tpsp = max(1, devices // (self.fsdp_size or 1))
-        rest, tpsp = self._split(devices, tpsp)
+        groups, tpsp = self._split(devices, tpsp)
         if not self.model:
-            return rest, None, tpsp
-        if rest % (fsdp := self.fsdp_size or (max(1, rest // 2) if self.enable_data_parallel else rest)):
-            raise UsageError(f"--fsdp-size {fsdp} does not divide the {rest} groups of TP {tpsp}. Give one that does.")
-        return rest // fsdp, fsdp, tpsp
+            return MeshSizes(groups, tpsp)
+        fsdp = self.fsdp_size or (max(1, groups // 2) if self.enable_data_parallel else groups)
+        if groups % fsdp:
+            raise UsageError(
+                f"--fsdp-size {fsdp} does not divide the {groups} groups of TP {tpsp}. Give one that does."
+            )
+        return MeshSizes(groups // fsdp, tpsp, fsdp=fsdp)
 
     def shapes(self, devices: int, platform: str) -> Shapes:
-        if self.is_mixture:
-            return self._mixture(self._experts_preset(platform), devices)
-        _, fsdp, tpsp = self.mesh(devices)
-        usual = PRESETS[self.preset or ("tiny" if platform == "cpu" else "gpt2" if self.model else "te")]
-        usual = DEEP if self.model == "deep" else read_config(self.config) if self.config else usual
-        batch = self.batch_size or _rounded_up(usual.batch, devices // tpsp)
-        sizes = {name: getattr(self, name) for name in ("layers", *_FOR_GPT)}
-        s = usual.overridden(batch=batch, sequence=self.seq_len, hidden=self.hidden_in, ffn=self.hidden_out, **sizes)
-        s.require_fit(devices // tpsp, tpsp)
-        require_multiples("FSDP", fsdp or 1, hidden_in=s.hidden)
-        if self.model == "gpt" and s.kv_heads % tpsp:
-            raise UsageError(f"The model has {s.kv_heads} KV heads: give a --tensor-parallel-size that divides that.")
-        return s
+        if self.model:
+            return self._model_shapes(self.mesh(devices), platform)
+        return self.sizing.for_speed(self._size_flags(platform, PRESETS.get(self.preset or "")), self.mesh(devices))
 
     def bytes_per_device(self, devices: int, platform: str) -> int:
-        (dp, fsdp, tpsp), s = self.mesh(devices), self.shapes(devices, platform)
-        if fsdp is None:
+        if not self.model:
             return super().bytes_per_device(devices, platform)
-        state, saved = 16 * s.hidden * (4 * s.hidden + 2 * s.ffn), 4 * s.batch // dp * s.sequence * (s.hidden + s.ffn)
-        is_fused = platform == "gpu" and self.dtype != "float32" and suits_cudnn(s.sequence, s.head_size)
-        widths = s.vocabulary + s.heads * s.sequence * (not is_fused)  # Of a token's logits, and one layer's scores.
-        scores = 4 * s.batch // dp * s.sequence * widths * (self.model == "gpt")
-        return (s.layers * (state + saved) + scores) // (fsdp * tpsp)
+        mesh, shapes = self.mesh(devices), self.shapes(devices, platform)
+        tokens = shapes.batch // mesh.dp * shapes.sequence
+        state = 16 * shapes.hidden * (4 * shapes.hidden + 2 * shapes.ffn)
+        saved = 4 * tokens * (shapes.hidden + shapes.ffn)
+        total = shapes.layers * (state + saved)
+        if self.model == "gpt":
+            total += 4 * tokens * shapes.vocabulary
+            if not (platform == "gpu" and self.dtype != "float32" and suits_cudnn(shapes.sequence, shapes.head_size)):
+                total += 4 * tokens * shapes.heads * shapes.sequence  # One layer's attention scores.
+        return total // (mesh.devices // mesh.dp)
+
+    def _model_shapes(self, mesh: MeshSizes, platform: str) -> Shapes:
+        if self.model == "deep":
+            usual = DEEP
+        elif self.config:
+            usual = read_config(self.config)
+        else:
+            usual = PRESETS[self.preset or ("tiny" if platform == "cpu" else "gpt2")]
+        groups = mesh.devices // mesh.tpsp
+        shapes = usual.overridden(
+            batch=self.batch_size or round_up(usual.batch, groups),
+            sequence=self.seq_len,
+            hidden=self.hidden_in,
+            ffn=self.hidden_out,
+            **{name: getattr(self, name) for name in ("layers", *_FOR_GPT)},
+        )
+        shapes.require_fit(groups, mesh.tpsp)
+        require_multiples("FSDP", mesh.fsdp or 1, hidden_in=shapes.hidden)
+        if self.model == "gpt" and shapes.kv_heads % mesh.tpsp:
+            raise UsageError(
+                f"The model has {shapes.kv_heads} KV heads: give a --tensor-parallel-size that divides that."
+            )
+        return shapes
+
+    def _usual_ep(self, devices: int) -> int | None:
+        experts = self.experts or PRESETS[self.preset or self.sizing.preset].router.num_experts
+        return None if self.enable_data_parallel else math.gcd(devices, experts)
 
 
-def _rounded_up(length: int, parts: int) -> int:
-    return math.ceil(length / parts) * parts
+def _has_experts(preset: str) -> bool:
+    return bool(PRESETS[preset].router.num_experts)

@@ -104,3 +104,10 @@ def test_the_single_gpu_mode_compares_grouped_gemms_with_whole_ones(jobs):
     report = json.loads(jobs.run(*CLI, "bench", "--single-gpu", "--layer", "moe", "--experts", 32, *QUICK).stdout)
     whole, grouped = report["cases"][1]["candidates"]
     assert (grouped["name"], grouped["cost"]) == ("grouped", grouped["seconds"] / whole["seconds"])
+
+
+def test_the_loss_is_timed_beside_whole_logits(jobs):
+    job = jobs.run(*CLI, "bench", "--layer", "linear_cross_entropy", "-n", 1, "--num-devices-per-process", 2, *QUICK)
+    assert job.status == 0, job.text
+    plain, ours = json.loads(job.stdout)["cases"][1]["candidates"]
+    assert (ours["name"], ours["speedup"]) == ("auto", plain["seconds"] / ours["seconds"])

@@ -5,7 +5,7 @@ import pytest
 from layers import AG, DP, LAST, NONE, TP, dense_layer, mesh_of, normal, place
 
 import te_cgemm as te
-from te_cgemm._src.tools.fields import Field
+from te_cgemm._src.core.workload.fields import Field
 
 
 def with_gradient(change):

@@ -7,14 +7,13 @@ import faults
 import jax
 import pytest
 
-from te_cgemm._src import backends
-from te_cgemm._src.backends.pipeline.backend import Pipeline
-from te_cgemm._src.backends.xla import Xla
-from te_cgemm._src.linear import rule
-from te_cgemm._src.loss.pieces import Pieces
-from te_cgemm._src.tools import layers
+from te_cgemm._src.core.workload.fields import Field
+from te_cgemm._src.ops.cross_entropy.pieces import Pieces
+from te_cgemm._src.ops.linear import rule, workload
+from te_cgemm._src.ops.linear.backends.pipeline.backend import Pipeline
+from te_cgemm._src.ops.linear.backends.ring.backend import Ring
+from te_cgemm._src.ops.linear.backends.xla import Xla
 from te_cgemm._src.tools.check import run
-from te_cgemm._src.tools.fields import Field
 from te_cgemm._src.tools.request import CheckRequest
 
 Request = functools.partial(CheckRequest, backend=["ring"])
@@ -61,8 +60,8 @@ def test_fault_is_caught_in_exactly_the_tensors_that_it_touches(fault, options, 
 
 @pytest.mark.parametrize("sizes", [{}, SAMPLED], ids=["in_full", "sampled"])
 def test_the_oracle_catches_a_fault_that_the_reference_shares(sizes, monkeypatch):
-    dense = layers.dense
-    monkeypatch.setattr(layers, "dense", lambda x, *args, **named: dense(x[:, ::-1], *args, **named))
+    dense = workload.dense
+    monkeypatch.setattr(workload, "dense", lambda x, *args, **named: dense(x[:, ::-1], *args, **named))
     (case,) = run.run_check(Request(**GATHER, **sizes))["cases"]
     assert wrong(case, against="reference") == set()
     assert wrong(case, subject="reference") == wrong(case, subject="ring") == {"output", "d_x", "d_kernel"}
@@ -88,7 +87,8 @@ def test_a_fault_in_the_loss_is_caught(method, change, tensors, monkeypatch):
 
 
 def test_a_silent_fallback_fails_although_its_numbers_are_right(monkeypatch):
-    monkeypatch.setitem(backends.LISTED, "ring", backends.LISTED["xla"])
+    monkeypatch.setattr(Ring, "gather_gemm", Xla.gather_gemm)
+    monkeypatch.setattr(Ring, "gather_gemm_grads", Xla.gather_gemm_grads)
     (case,) = run.run_check(Request(**GATHER))["cases"]
     assert not case["ok"]
     assert wrong(case) == set()
@@ -105,17 +105,17 @@ def test_pieces_that_are_merged_fail_although_their_numbers_are_right(monkeypatc
 def test_the_default_check_finds_a_fault_that_only_a_mixed_choice_has(monkeypatch):
     grads = Xla.gather_gemm_grads
 
-    def wrong_after_a_ring(self, x, weights, dy):
-        dx, d_kernel = grads(self, x, weights, dy)
+    def wrong_after_a_ring(self, ctx, x, weights, dy):
+        dx, d_kernel = grads(self, ctx, x, weights, dy)
         return dx * (2 if forward == ["ring"] else 1), d_kernel
 
-    forward, multiply = [], rule._multiply
+    forward, multiply = [], rule._forward_pass
 
     def noting_multiply(product, *operands):
-        forward[:] = [product.strategy.forward.name]
+        forward[:] = [product.forward.name]
         return multiply(product, *operands)
 
-    monkeypatch.setattr(rule, "_multiply", noting_multiply)
+    monkeypatch.setattr(rule, "_forward_pass", noting_multiply)
     monkeypatch.setattr(Xla, "gather_gemm_grads", wrong_after_a_ring)
     report = run.run_check(CheckRequest(**GATHER))
     assert [(case["backend"], wrong(case)) for case in report["cases"] if not case["ok"]] == [("ring/xla", {"d_x"})]

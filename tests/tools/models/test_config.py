@@ -5,9 +5,9 @@ import json
 import pytest
 from jobs import CLI
 
+from te_cgemm._src.core.workload.shapes import PRESETS
 from te_cgemm._src.tools.request import CheckRequest, SpeedRequest
 from te_cgemm.errors import UsageError
-from te_cgemm.models.shapes import PRESETS
 
 KEYS = "model_type hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
 LLAMA = dict(zip(KEYS.split(), ("llama", 4096, 14336, 32, 32, 8, 128256), strict=True))

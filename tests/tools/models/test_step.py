@@ -8,9 +8,9 @@ from layers import collectives_in, mesh_of
 from training import GPT, LLAMA, assert_follows_one_device
 
 import te_cgemm as te
-from te_cgemm.models.deep import Deep
+from te_cgemm._src.core.workload.shapes import DEEP, Shapes
+from te_cgemm._src.tools.models.deep import Deep
 from te_cgemm.models.gpt import Gpt
-from te_cgemm.models.shapes import DEEP, Shapes
 from te_cgemm.models.training import Trainer
 
 pytestmark = pytest.mark.slow

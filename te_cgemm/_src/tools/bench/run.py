@@ -3,20 +3,18 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from te_cgemm._src.config.hardware import Hardware
-from te_cgemm._src.selection import winners
+from te_cgemm._src.core import winners
+from te_cgemm._src.hardware.figures import Hardware
 from te_cgemm._src.tools import outputs
-from te_cgemm._src.tools.bench import layers, mixture, step
+from te_cgemm._src.tools.bench import layers, step
 from te_cgemm._src.tools.bench.flags import BenchFlags
-from te_cgemm._src.tools.layers import arrange, recipe_of
-from te_cgemm._src.tools.mixture import layer_for
 from te_cgemm._src.tools.request import SpeedRequest
+from te_cgemm._src.tools.workloads import arrange, backends_of, make_workload, recipe_of
 
 Report = dict[str, Any]
 _CPU_WARNING = "These are CPU timings. They show nothing about overlap, or about speed on GPUs."
@@ -28,31 +26,32 @@ def run_bench(
     imagined = jax.local_devices()[:1] * flags.devices(0, request.group_size)
     mesh, shapes, about = arrange(request, imagined or None)
     passes = [] if request.model else list(itertools.product(request.kinds, (False, True)))
-    asked, done = flags.backend or [], itertools.count(1)
+    done = itertools.count(1)
 
     def on_round() -> None:
         if jax.process_index() == 0:
             progress(next(done), flags.rounds * max(1, len(passes)))
 
-    report: Report = about | {"transfers_left_out": flags.single_gpu, "cases": []}
+    warnings = [_CPU_WARNING] if about["platform"] == "cpu" else []
+    report: Report = about | {"transfers_left_out": flags.single_gpu, "cases": [], "warnings": warnings}
     with _profiling(flags.profile, report) if flags.profile else contextlib.nullcontext(), recipe_of(request):
         if request.model:
             begin(f"timing {request.model}")
             report |= step.bench_step(request, flags, shapes, mesh, on_round)
         for kind, backward in passes:
-            layer = layer_for(kind, shapes, request.dtype, mesh.abstract_mesh if imagined else mesh, backward)
             begin(f"timing {kind}, {'forward and backward' if backward else 'forward'}")
-            if request.is_mixture:
-                timed = mixture.bench_grouped_gemms if imagined else partial(mixture.bench_mixture, asked=asked)
-                report["cases"].append(timed(layer, rounds=flags.rounds, on_round=on_round))
-            elif imagined:
-                link = flags.link_gbps * 1e9 if flags.link_gbps else Hardware.link_bandwidth
-                report["cases"].append(layers.bench_alone(layer, asked, link, flags.rounds, on_round))
+            workload = make_workload(
+                kind, shapes, request.dtype, mesh.abstract_mesh if imagined else mesh, backward=backward
+            )
+            asked = backends_of(kind, flags.backend or [], warnings)
+            if imagined:
+                link_bandwidth = flags.link_gbps * 1e9 if flags.link_gbps else Hardware.link_bandwidth
+                case = layers.bench_one_rank(workload, asked, link_bandwidth, flags.rounds, on_round)
             else:
-                report["cases"].append(layers.bench_layer(layer, asked, flags.rounds, on_round, flags.symmetric_memory))
+                case = layers.bench_on_mesh(workload, asked, flags.symmetric_memory, flags.rounds, on_round)
+            report["cases"].append(case)
     rows = [(case["name"], row) for case in report["cases"] for row in case["candidates"]]
     report["failures"] = [f"{name}: {text}" for name, row in rows for text in row.get("wrong", ())]
-    report["warnings"] = [_CPU_WARNING] * (about["platform"] == "cpu")
     if flags.min_utilization is not None and (got := rows[0][1]["utilization"]) < flags.min_utilization:
         report["failures"].append(f"The utilization is {got:.3f}, below --min-utilization {flags.min_utilization}.")
     if flags.save:

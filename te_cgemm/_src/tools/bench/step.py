@@ -9,17 +9,17 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from te_cgemm._src.backends import AUTO
 from te_cgemm._src.config.errors import UsageError
-from te_cgemm._src.selection.choice import use_backend
-from te_cgemm._src.selection.known import peak_tflops_of
+from te_cgemm._src.core.choice import AUTO
+from te_cgemm._src.core.dispatch import use_backend
+from te_cgemm._src.core.workload.shapes import Shapes
+from te_cgemm._src.hardware.specs import peak_tflops_of
 from te_cgemm._src.tools import outputs
 from te_cgemm._src.tools.bench.flags import BenchFlags
 from te_cgemm._src.tools.bench.timing import time_interleaved
 from te_cgemm._src.tools.built_in import make_trainer
 from te_cgemm._src.tools.check.compare import LIMITS
 from te_cgemm._src.tools.explain.function import memory_of
-from te_cgemm._src.tools.models.shapes import Shapes
 from te_cgemm._src.tools.request import SpeedRequest
 
 Row = dict[str, Any]

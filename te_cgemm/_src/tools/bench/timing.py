@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from te_cgemm._src.cluster.exchange import all_gather
+from te_cgemm._src.hardware.exchange import all_gather
 
 _SAMPLE_S = 0.02  # Long enough that the first dispatch and the last wait do not count.
 _MOST_CALLS = 100

@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-from te_cgemm._src.selection import picks
-from te_cgemm._src.selection.picks import Choice
+from te_cgemm._src.core.choice import Choice, choice_to_json, label
 from te_cgemm._src.tools.check.compare import Comparison
 
 Report = dict[str, Any]
@@ -16,9 +15,8 @@ def case_report(name: str, choice: Choice, limit: float, comparisons: list[Compa
     by_tensor = {tensor: [each for each in comparisons if each.tensor == tensor] for tensor in tensors}
     return {
         "name": name,
-        "backend": picks.label(choice),
-        **picks.to_json(choice),
-        "peers": {},
+        "backend": label(choice),
+        **choice_to_json(choice),
         "ok": not failures,
         "limit": limit,
         "errors": {name: _number(max(each.error for each in group)) for name, group in by_tensor.items()},

@@ -1,16 +1,14 @@
 """Comparing sharded arrays where they lie, so that only a few numbers for each shard leave a rank."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import jax
 import numpy as np
 
-from te_cgemm._src.cluster.exchange import all_gather
+from te_cgemm._src.core.workload.base import Pairing
+from te_cgemm._src.hardware.exchange import all_gather
 from te_cgemm._src.tools.check.compare import Comparison, ShardStats, judge, measure
-
-# From a tensor's name and one shard of it, the entries to compare and their expected values.
-Pairing = Callable[[str, jax.Shard], tuple[np.ndarray, np.ndarray]]
 
 
 def same_shard_of(expected: Mapping[str, jax.Array]) -> Pairing:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from te_cgemm._src.config.errors import UsageError
-from te_cgemm._src.selection import winners
+from te_cgemm._src.core import winners
 from te_cgemm._src.tools import outputs
 from te_cgemm._src.tools.bench.flags import BenchFlags
 from te_cgemm._src.tools.commands import job, tables, terminal
@@ -42,5 +42,5 @@ def bench(
                 own.plot.write_text(pictures.bars_to_svg(heading, bars), encoding="utf-8")
 
     agreed = spelled(request) | {"--backend": own.backend, "--rounds": own.rounds}
-    work = job.Work(agreed, timeout, memory, run, tables.show_bench, bool(request.model), draw=draw)
+    work = job.Task(agreed, timeout, memory, run, tables.show_bench, bool(request.model), draw=draw)
     return job.execute(dataclasses.replace(flags, num_processes=1) if own.single_gpu else flags, work)

@@ -6,8 +6,8 @@ from importlib.metadata import distributions, version
 from typing import Any
 
 import te_cgemm
-from te_cgemm._src import backends
-from te_cgemm._src.cluster import gpus
+from te_cgemm._src.core.registry import backend_names, status_of
+from te_cgemm._src.hardware import gpus
 from te_cgemm._src.launch.placement import discover
 from te_cgemm._src.tools.commands import tables, terminal
 from te_cgemm._src.tools.flags import Json
@@ -27,7 +27,7 @@ def doctor(as_json: Json = False) -> None:
         "launcher": placement and f"{placement.launcher}, {placement.size} ranks",
         "gpus": gpus.describe() if visible else [],
         "nvlink": gpus.has_nvlink(),
-        "backends": {name: _state(name) for name in backends.LISTED},
+        "backends": {name: _state(name) for name in backend_names()},
         "warnings": [f"This JAX has no CUDA support. {gpus.INSTALL_CUDA}"] * gpus.usable_gpus(None)[1],
     }
     terminal.show(report, partial(tables.show_machine, visible=len(visible)))
@@ -35,8 +35,7 @@ def doctor(as_json: Json = False) -> None:
 
 def _state(name: str) -> dict[str, Any]:
     try:
-        backend = backends.named(name)
+        status = status_of(name)
     except (ImportError, RuntimeError) as error:  # As when jax and jaxlib do not match.
         return {"usable": False, "reason": f"it does not load ({error}); install JAX again"}
-    usable, reason = (False, lacking[0]) if (lacking := backend.problems(None)) else backend.state()
-    return {"usable": usable, "reason": reason}
+    return {"usable": status.usable, "reason": status.advice}

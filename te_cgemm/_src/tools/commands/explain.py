@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import UsageError
-from te_cgemm._src.config.hardware import Hardware
+from te_cgemm._src.hardware.figures import Hardware
 from te_cgemm._src.launch.placement import discover
 from te_cgemm._src.tools import outputs
 from te_cgemm._src.tools.commands import job, tables
 from te_cgemm._src.tools.explain import pictures
-from te_cgemm._src.tools.flags import Backend, Json, Timeout, flag, spelled
+from te_cgemm._src.tools.flags import Backend, Json, Target, Timeout, flag, spelled
 from te_cgemm._src.tools.hlo import read_dump
 from te_cgemm._src.tools.request import SpeedRequest
 
@@ -64,7 +64,7 @@ def explain(
     flags: job.JobFlags,
     figures: Figures,
     hlo: Annotated[Path | None, flag("Read this dump of optimized HLO, and compile nothing.")] = None,
-    target: Annotated[Literal["h100"] | None, flag("Compile for -n of these (8 by default), with no GPU.")] = None,
+    target: Annotated[Target | None, flag("Compile for -n of these (8 by default), with no GPU.")] = None,
     forward_only: Annotated[bool, flag("Leave out a layer's backward pass.", "--forward-only")] = False,
     backend: Annotated[Backend | None, flag("Default: auto.")] = None,
     timeline: Annotated[Path | None, flag("Draw the schedule, above plain XLA's, in this SVG file.")] = None,
@@ -89,10 +89,10 @@ def explain(
         import jax
 
         from te_cgemm._src.config.xla import COPY_ENGINES
-        from te_cgemm._src.selection.known import hardware_of
+        from te_cgemm._src.hardware.known import hardware_of
+        from te_cgemm._src.hardware.stand_ins import stand_in_devices
         from te_cgemm._src.tools.built_in import explain_request
         from te_cgemm._src.tools.explain.explanation import Explanation, gate
-        from te_cgemm._src.tools.explain.target import h100_devices
         from te_cgemm._src.tools.explain.timeline import simulate
 
         if module:
@@ -100,7 +100,7 @@ def explain(
             report = Explanation(simulate(module, hardware, {}), hardware).to_json()
         else:
             begin("compiling")
-            devices = h100_devices(count) if target else jax.devices()
+            devices = stand_in_devices(target, count) if target else jax.devices()
             options = {"tune_plain": tune_plain, "profile_guided": profile_guided}
             known = figures.over(hardware_of(devices[0].device_kind))
             added = COPY_ENGINES if copy_engines else None
@@ -119,7 +119,7 @@ def explain(
             raise UsageError(f"This needs about {needed >> 40:,} TiB on each device. Lower the flags under Sizes.")
         return 0  # Nothing is run.
 
-    work = job.Work(
+    work = job.Task(
         spelled(request), timeout, memory, run, partial(tables.show_explanation, details=details), draw=draw
     )
     if (hlo or target) and (placement := discover()) and placement.rank > 0:

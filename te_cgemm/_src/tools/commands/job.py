@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import psutil
 from rich.console import Console
 
-from te_cgemm._src.cluster import gpus
 from te_cgemm._src.config import files, peers
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import BROKEN, PASSED, USAGE, WRONG, JobError, UsageError
+from te_cgemm._src.core import winners
+from te_cgemm._src.hardware import gpus
 from te_cgemm._src.launch.ending import describe
 from te_cgemm._src.launch.placement import OWN_LAUNCHER, Placement, discover
 from te_cgemm._src.launch.ranks import Launch, Ranks, helper_command
 from te_cgemm._src.launch.supervisor import Supervisor
-from te_cgemm._src.selection import winners
 from te_cgemm._src.tools.commands import terminal
 from te_cgemm._src.tools.flags import flag
 
@@ -59,7 +59,7 @@ class JobFlags(RankFlags):
 
 
 @dataclass(frozen=True)
-class Work:
+class Task:
     agreed: Mapping[str, Any]  # What all ranks must have been asked alike.
     timeout: float
     bytes_per_device: Callable[[int, str], int]  # From the device count and platform. Raises if they do not suit.
@@ -79,7 +79,7 @@ class Work:
         return WRONG if not report["ok"] else BROKEN if unwritten else PASSED
 
 
-def execute(flags: JobFlags, work: Work) -> int:
+def execute(flags: JobFlags, work: Task) -> int:
     """The command's exit status."""
     placement = discover(flags.coordinator_address, flags.num_processes, flags.process_id)
     if placement is None:
@@ -106,7 +106,7 @@ def _choose_platform(flags: JobFlags, refuse_one_gpu: bool) -> tuple[Platform, l
     return ("gpu" if visible else "cpu"), visible, []
 
 
-def _start_ranks(flags: JobFlags, work: Work) -> int:
+def _start_ranks(flags: JobFlags, work: Task) -> int:
     if flags.local_device_ids is not None:
         raise UsageError("--local-device-ids is for one rank, with --process-id. Use CUDA_VISIBLE_DEVICES instead.")
     refuse_one_gpu = flags.num_processes != 1 and not work.suits_one_gpu
@@ -162,7 +162,7 @@ def _require_memory(device_bytes: int, count: int, each: int, platform: str, gpu
             )
 
 
-def _be_a_rank(placement: Placement, flags: JobFlags, work: Work) -> int:
+def _be_a_rank(placement: Placement, flags: JobFlags, work: Task) -> int:
     platform, visible, warnings = _choose_platform(flags, refuse_one_gpu=False)
     ids = gpus.parse_device_ids(flags.local_device_ids)
     each = flags.num_devices_per_process or int(Variable.DEVICES_PER_PROCESS.read() or 0) or len(ids or ())
@@ -172,7 +172,7 @@ def _be_a_rank(placement: Placement, flags: JobFlags, work: Work) -> int:
     terminal.reserve_stdout()
     for name, value in replace(flags, platform=platform).environment().items():
         Variable(name).write(value)
-    from te_cgemm._src.cluster import devices
+    from te_cgemm._src.hardware import devices
     from te_cgemm._src.launch import join
 
     guard = None
@@ -195,7 +195,7 @@ def _be_a_rank(placement: Placement, flags: JobFlags, work: Work) -> int:
     return status
 
 
-def run_guarded(work: Work, guard: "Guard | None" = None, rank: int = 0) -> Report:
+def run_guarded(work: Task, guard: "Guard | None" = None, rank: int = 0) -> Report:
     def begin(step: str) -> None:
         if rank == 0:
             terminal.say(step)

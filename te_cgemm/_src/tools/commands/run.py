@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import psutil
 import typer
 
-from te_cgemm._src.cluster import gpus
 from te_cgemm._src.config import environment, peers
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import UsageError
+from te_cgemm._src.hardware import gpus
 from te_cgemm._src.launch import output, rendezvous
 from te_cgemm._src.launch.placement import Address, discover
 from te_cgemm._src.launch.ranks import GRACE_S, Launch, Ranks

@@ -1,14 +1,11 @@
 """What `explain` returns."""
 
-import io
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-
-from te_cgemm._src.config.hardware import Hardware
+from te_cgemm._src.hardware.figures import Hardware
 from te_cgemm._src.tools.explain import layers, pictures, table
 from te_cgemm._src.tools.explain.timeline import IN_KERNEL, Timeline, Transfer
 
@@ -163,22 +160,13 @@ class Explanation:
             "spans": [asdict(span) for span in timeline.spans],
         } | ({"plain": self.plain.to_json(), "speedup": self.speedup} if self.plain else {})
 
-    def save_timeline(self, path: str | Path, plain: "Explanation | None" = None) -> None:
-        """Write an SVG picture to `path`, above that of the plain step, or of `plain` if given."""
-        Path(path).write_text(pictures.to_svg(self._spans(plain)), encoding="utf-8")
+    def save_timeline(self, path: str | Path) -> None:
+        """Write an SVG picture of the schedule to `path`, above that of the plain step."""
+        Path(path).write_text(pictures.to_svg(self._spans()), encoding="utf-8")
 
-    def save_trace(self, path: str | Path, plain: "Explanation | None" = None) -> None:
-        """Write a trace for Perfetto to `path`, with that of the plain step, or of `plain` if given."""
-        Path(path).write_text(pictures.to_trace(self._spans(plain)), encoding="utf-8")
+    def save_trace(self, path: str | Path) -> None:
+        """Write a trace for Perfetto to `path`, with that of the plain step."""
+        Path(path).write_text(pictures.to_trace(self._spans()), encoding="utf-8")
 
-    def _spans(self, plain: "Explanation | None") -> dict[str, pictures.Spans]:
-        plain = plain or self.plain
-        return pictures.panels(self.to_json(), plain.to_json() if plain else None)
-
-    def __str__(self) -> str:
-        return self._text(table.show)
-
-    def _text(self, show: Callable[[Mapping[str, Any], Console], None]) -> str:
-        text = io.StringIO()
-        show(self.to_json(), Console(file=text, width=160, emoji=False))
-        return text.getvalue()
+    def _spans(self) -> dict[str, pictures.Spans]:
+        return pictures.panels(self.to_json(), self.plain.to_json() if self.plain else None)

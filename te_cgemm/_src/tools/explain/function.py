@@ -1,6 +1,7 @@
 """`explain`: the compiled schedule of a user's own step."""
 
 import contextlib
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,13 +13,15 @@ from jax.sharding import Mesh, NamedSharding
 from te_cgemm._src.compat.compiling import cudnn_attention_without_cudnn, options_of
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.config.contexts import collectives_off
-from te_cgemm._src.config.hardware import Hardware
 from te_cgemm._src.config.xla import tunings_for_plain
-from te_cgemm._src.selection.choice import recording_decisions
-from te_cgemm._src.selection.known import hardware_of, kind_of
+from te_cgemm._src.core.call import NO_COLLECTIVE
+from te_cgemm._src.core.decisions import recording_decisions
+from te_cgemm._src.hardware.figures import Hardware
+from te_cgemm._src.hardware.known import hardware_of, kind_of
+from te_cgemm._src.hardware.specs import TARGETS
+from te_cgemm._src.hardware.stand_ins import compiling_for, is_stand_in, memory_bytes, stand_in_devices
 from te_cgemm._src.tools import hlo
 from te_cgemm._src.tools.explain.explanation import Explanation
-from te_cgemm._src.tools.explain.target import compiling_for, h100_devices, is_stand_in, memory_bytes
 from te_cgemm._src.tools.explain.timeline import simulate
 
 _MAKES_SYNCHRONOUS = "gpu-convert-async-collectives-to-sync"
@@ -51,8 +54,10 @@ def explain(
     Raises:
         ValueError: There is a `target`, but no mesh or no CUDA plugin for JAX.
     """
-    if target not in (None, "h100"):
-        raise ValueError(f'target={target!r}: pass "h100", or None for the devices at hand.')
+    if target not in (None, *TARGETS):
+        raise ValueError(
+            f"target={target!r}: pass {' or '.join(map(json.dumps, TARGETS))}, or None for the devices at hand."
+        )
     shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(args)]
     mesh = next((each.mesh for each in shardings if isinstance(each, NamedSharding)), ambient_mesh())
     with contextlib.ExitStack() as contexts:
@@ -61,7 +66,7 @@ def explain(
                 raise ValueError(
                     "explain(target=...) needs a mesh. Shard the arguments, or call it under jax.set_mesh."
                 )
-            grid = np.array(h100_devices(mesh.size)).reshape(mesh.axis_sizes)
+            grid = np.array(stand_in_devices(target, mesh.size)).reshape(mesh.axis_sizes)
             mesh = Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
             args = jax.tree.map(lambda leaf: _moved(leaf, mesh), args)
             contexts.enter_context(jax.set_mesh(None))
@@ -77,7 +82,7 @@ def explain(
         )
         with recording_decisions() as decisions:
             ours = pricing.of(_lowered(jitted, args, target), {})
-        chosen = [each.to_json() for each in dict.fromkeys(decisions)]
+        chosen = [one.to_json() for one in dict.fromkeys(decisions) if one.product.collective != NO_COLLECTIVE]
         ours = replace(ours, decisions=chosen, unknown_device="" if figures or kind == "cpu" else kind)
         if not chosen:
             return ours
@@ -112,7 +117,8 @@ class _Pricing:
         module = hlo.parse(compiled.as_text().splitlines())
         shape = dict(mesh.shape) if mesh else {}
         timeline = simulate(module, self.hardware, shape, processes, options_of(lowered) | options)
-        return Explanation(timeline, self.hardware, memory_of(compiled), device_bytes=memory_bytes(self.offline))
+        device_bytes = memory_bytes(mesh.devices.flat[0] if self.offline else None)
+        return Explanation(timeline, self.hardware, memory_of(compiled), device_bytes=device_bytes)
 
 
 def _profile_of(explanation: Explanation) -> bytes:

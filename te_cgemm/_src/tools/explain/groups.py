@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from te_cgemm._src.config.calibration import Collective
+from te_cgemm._src.hardware.calibration import CollectiveKind
 from te_cgemm._src.tools.hlo import Instruction
 
 
@@ -26,15 +26,15 @@ def first_group(collective: Instruction, partitions: int) -> list[int]:
     return list(range(partitions))
 
 
-def kind_of(collective: Instruction) -> Collective:
+def kind_of(collective: Instruction) -> CollectiveKind:
     """The measured kind that prices it. A broadcast is taken for a one-way permute."""
-    if collective.collective in tuple(Collective):
-        return Collective(collective.collective)
+    if collective.collective in tuple(CollectiveKind):
+        return CollectiveKind(collective.collective)
     targets = _targets(collective)
     if targets.keys().isdisjoint(targets.values()):
-        return Collective.ONE_WAY_PERMUTE
+        return CollectiveKind.ONE_WAY_PERMUTE
     is_swap = all(targets.get(target) == source for source, target in targets.items())
-    return Collective.SWAP_PERMUTE if is_swap else Collective.RING_PERMUTE
+    return CollectiveKind.SWAP_PERMUTE if is_swap else CollectiveKind.RING_PERMUTE
 
 
 def axes_of(group: list[int], mesh_shape: Mapping[str, int]) -> list[str]:

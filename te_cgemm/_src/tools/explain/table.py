@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from te_cgemm._src.backends import LEFT_TO_XLA
+from te_cgemm._src.core.choice import LEFT_TO_XLA
 
 Report = Mapping[str, Any]
 _EVEN = 0.01  # A smaller gain or loss is within the model's error.

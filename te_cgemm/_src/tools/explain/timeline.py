@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from te_cgemm._src.backends.base import PASSES
-from te_cgemm._src.backends.marks import BESIDE_GEMM, OVERFLOW, GroupedMark, Mark, Scope
-from te_cgemm._src.backends.work import OWN_GEMM, Work
 from te_cgemm._src.config.errors import UsageError
-from te_cgemm._src.config.hardware import Hardware
 from te_cgemm._src.config.xla import communicators_are_independent, permutes_are_connected
-from te_cgemm._src.selection.cost import Lanes
-from te_cgemm._src.selection.transfers import Endpoints, TransferCost, price_copy, price_transfer
+from te_cgemm._src.core.annotations import BESIDE_GEMM, OVERFLOW, CostAnnotation, GroupedCostAnnotation, Scope
+from te_cgemm._src.core.choice import PASSES
+from te_cgemm._src.core.cost.model import Lanes
+from te_cgemm._src.core.cost.transfers import Endpoints, TransferCost, price_copy, price_transfer
+from te_cgemm._src.core.cost.work import OWN_GEMM, KernelCost
+from te_cgemm._src.hardware.figures import Hardware
 from te_cgemm._src.tools.explain import groups
 from te_cgemm._src.tools.explain.work import is_free, work_of
 from te_cgemm._src.tools.hlo import Computation, Instruction, Module
@@ -133,9 +133,9 @@ class _Player:
                 self._enter(instruction, repeats)
             elif found := self._collectives_in(instruction, scope):
                 self._transfer(instruction, *found, repeats)
-            elif opcode == "custom-call" and (mark := Mark.read(instruction.op_name)):
+            elif opcode == "custom-call" and (mark := CostAnnotation.read(instruction.op_name)):
                 self._gemm_with_transfer(instruction, mark, scope, repeats)
-            elif opcode == "custom-call" and (grouped := GroupedMark.read(instruction.op_name)):
+            elif opcode == "custom-call" and (grouped := GroupedCostAnnotation.read(instruction.op_name)):
                 self._grouped_gemm(instruction, grouped, repeats)
             else:
                 self._compute(instruction, scope, repeats)
@@ -189,24 +189,24 @@ class _Player:
     def _one_process_drives(self, group: Sequence[int]) -> bool:
         return max(group) < len(self.processes) and len({self.processes[device] for device in group}) == 1
 
-    def _gemm_with_transfer(self, call: Instruction, mark: Mark, scope: Computation, repeats: int) -> None:
+    def _gemm_with_transfer(self, call: Instruction, mark: CostAnnotation, scope: Computation, repeats: int) -> None:
         lanes, names = self.lanes, list(self.mesh_shape)
         axes, seconds = [names[i] for i in mark.axes if i < len(names)], mark.sent_bytes / lanes.hardware.link_bandwidth
         transfer = Transfer(call.name, IN_KERNEL, *_origin(call.op_name), axes, mark.sent_bytes, repeats, seconds)
         transfer.is_meant_to_hide = True
         ends = self._begin(transfer, TransferCost(seconds, sms=0, crosses_hosts=False), IN_KERNEL)
         # XLA lines the ranks up with a kernel of its own. Some tiles run with the link idle, and the rest beside it.
-        gemm = Work(work_of(call, scope, self.module).traffic, mark.flops, mark.operand_bits, kind=OWN_GEMM)
+        gemm = KernelCost(work_of(call, scope, self.module).traffic, mark.flops, mark.operand_bits, kind=OWN_GEMM)
         self._run(call.name, gemm, repeats, launches=2)
         self.timeline.flops[transfer.layer] += mark.needed_flops * repeats
         lone = lanes.price(gemm._replace(traffic=0, flops=mark.lone_flops))
         self.in_flight[call.name] = (transfer, ends + lone)
         self._wait_for(call.name)
 
-    def _grouped_gemm(self, call: Instruction, mark: GroupedMark, repeats: int) -> None:
+    def _grouped_gemm(self, call: Instruction, mark: GroupedCostAnnotation, repeats: int) -> None:
         self.timeline.has_grouped_gemms = True
         self.timeline.flops[_origin(call.op_name)[0]] += mark.needed_flops * repeats
-        self._run(call.name, mark.work, repeats)
+        self._run(call.name, mark.cost, repeats)
 
     def _begin(self, transfer: Transfer, cost: TransferCost, stream: str) -> float:
         ends, lane = self.lanes.send(cost, stream), "network" if cost.crosses_hosts else "link"
@@ -230,7 +230,7 @@ class _Player:
             self.timeline.flops[_origin(instruction.op_name)[0]] += work.flops * repeats
         self._run(instruction.name, work, repeats)
 
-    def _run(self, name: str, work: Work, repeats: int, launches: int = 1) -> None:
+    def _run(self, name: str, work: KernelCost, repeats: int, launches: int = 1) -> None:
         kind, extra = "gemm" if work.flops else "kernel", (launches - 1) * self.lanes.hardware.kernel_latency
         alone, seconds = self.lanes.price(work) + extra, self.lanes.price_now(work) + extra
         for transfer, ends in self.in_flight.values() if kind == "gemm" else ():

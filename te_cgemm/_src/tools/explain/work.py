@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 
-from te_cgemm._src.backends.work import ATTENTION, Work
+from te_cgemm._src.core.cost.work import ATTENTION, KernelCost
 from te_cgemm._src.tools.hlo import Computation, Instruction, Module
 
 _VIEWS = frozenset({"bitcast", "reshape", "tuple", "get-tuple-element"})
@@ -28,21 +28,21 @@ def is_free(instruction: Instruction) -> bool:
     return instruction.opcode in _NO_KERNEL or instruction.opcode in ("partition-id", "replica-id")
 
 
-def work_of(instruction: Instruction, scope: Computation, module: Module) -> Work:
+def work_of(instruction: Instruction, scope: Computation, module: Module) -> KernelCost:
     operands = [scope[name] for name in instruction.operands]
     if instruction.opcode == "dot" or "__cublas" in instruction.target:
         return _gemm(instruction, operands)
     if instruction.opcode in ("fusion", "fusion-start", "async-start"):
         return _fusion(module.computations[instruction.called[0]], module)
     if instruction.opcode in _SLICES:
-        return Work(2 * instruction.bytes)
+        return KernelCost(2 * instruction.bytes)
     if instruction.opcode == "dynamic-update-slice":
-        return Work(2 * operands[1].bytes)
+        return KernelCost(2 * operands[1].bytes)
     kind = instruction.target or instruction.opcode
     traffic = instruction.bytes + sum(operand.bytes for operand in operands)
     if "$fmha" in kind and (flops := _attention_flops(instruction, operands, backward="Backward" in kind)):
-        return Work(traffic, flops, operands[0].shapes[0].bits, kind=ATTENTION)
-    return Work(traffic, unpriced="" if instruction.opcode in _STREAMING else kind)
+        return KernelCost(traffic, flops, operands[0].shapes[0].bits, kind=ATTENTION)
+    return KernelCost(traffic, unpriced="" if instruction.opcode in _STREAMING else kind)
 
 
 def _attention_flops(instruction: Instruction, operands: list[Instruction], backward: bool) -> int:
@@ -58,16 +58,16 @@ def _attention_flops(instruction: Instruction, operands: list[Instruction], back
     return int(2 * math.prod(rows) * min(seen, window or seen) * depth)
 
 
-def _gemm(instruction: Instruction, operands: list[Instruction]) -> Work:
+def _gemm(instruction: Instruction, operands: list[Instruction]) -> KernelCost:
     lhs, result = operands[0].shapes[0], instruction.shapes[0]  # A library call also returns its workspace.
     contracted = instruction.find(r'lhs_contracting_dim(?:s=\{|ensions":\[)([^]}]*)')
     depth = math.prod(lhs.dims[int(dim)] for dim in re.findall(r"\d+", contracted))
     accumulates = instruction.find(r'"beta":([\d.]+)') not in ("", "0", "0.0")
     traffic = sum(operand.bytes for operand in operands[:2]) + result.bytes * (not accumulates)
-    return Work(traffic, 2 * depth * math.prod(result.dims), lhs.bits, 2 * result.bytes * accumulates, k=depth)
+    return KernelCost(traffic, 2 * depth * math.prod(result.dims), lhs.bits, 2 * result.bytes * accumulates, k=depth)
 
 
-def _fusion(body: Computation, module: Module) -> Work:
+def _fusion(body: Computation, module: Module) -> KernelCost:
     """Intermediate values stay in registers. A slice reads only itself, and an update in place writes only itself."""
     inner = [
         work_of(each, body, module) for each in body.values() if each.opcode not in _STREAMING and not is_free(each)
@@ -101,4 +101,4 @@ def _fusion(body: Computation, module: Module) -> Work:
     bits = max((each.operand_bits for each in inner if each.flops), default=16)
     unpriced = next((each.unpriced for each in inner if each.unpriced), "")
     k = max((each.k for each in inner), default=0)
-    return Work(traffic, sum(each.flops for each in inner), bits, unpriced=unpriced, k=k)
+    return KernelCost(traffic, sum(each.flops for each in inner), bits, unpriced=unpriced, k=k)

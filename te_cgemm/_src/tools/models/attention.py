@@ -4,10 +4,11 @@ from functools import partial
 
 import jax
 
-from te_cgemm._src.compat.meshes import ambient_mesh, compute_capability
-from te_cgemm._src.partition.layout import dividing, to_spec
-from te_cgemm._src.partition.logical import LogicalAxes, resolve
-from te_cgemm._src.tools.models.shapes import suits_cudnn
+from te_cgemm._src.compat.meshes import ambient_mesh
+from te_cgemm._src.core.layout import dividing, to_spec
+from te_cgemm._src.core.logical import LogicalAxes, resolve
+from te_cgemm._src.core.workload.shapes import suits_cudnn
+from te_cgemm._src.hardware.known import compute_capability
 
 _LONGEST_SAVED_SCORES = 1024  # Of a longer sequence, unfused attention computes its scores again.
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from te_cgemm._src.config import files
 from te_cgemm._src.config.errors import UsageError
-from te_cgemm._src.tools.models.shapes import Shapes
+from te_cgemm._src.core.workload.shapes import Shapes
 
 # The known types, all dense decoders with a gated MLP, and the head size of those that do not derive theirs.
 _HEAD_SIZES = {"llama": 0, "mistral": 0, "qwen2": 0, "qwen3": 128, "gemma": 256, "gemma2": 256, "gemma3_text": 256}

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from te_cgemm._src.tools.models.shapes import Shapes
+from te_cgemm._src.core.workload.shapes import Shapes
 from te_cgemm.flax import DenseGeneral
 
 

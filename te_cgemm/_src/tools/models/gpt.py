@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from te_cgemm._src.config.contexts import collectives_off
+from te_cgemm._src.core.collective_op import CollectiveOp, CollectiveOpSet
+from te_cgemm._src.core.logical import with_sharding_constraint_by_logical_axes as constrain
+from te_cgemm._src.core.mesh import DP_AXIS, FSDP_AXIS, TPSP_AXIS
+from te_cgemm._src.core.remat import te_gemms_saveable
+from te_cgemm._src.core.workload.shapes import Shapes
 from te_cgemm._src.fp8.sets import NVTE_FP8_COLLECTION_NAME
-from te_cgemm._src.linear.remat import te_gemms_saveable
-from te_cgemm._src.ops.cross_entropy import linear_cross_entropy
-from te_cgemm._src.ops.dense import dense
-from te_cgemm._src.ops.norm import normalize
-from te_cgemm._src.partition.collectives import CollectiveOp, CollectiveOpSet
-from te_cgemm._src.partition.logical import with_sharding_constraint_by_logical_axes as constrain
-from te_cgemm._src.partition.mesh import DP_AXIS, FSDP_AXIS, TPSP_AXIS
+from te_cgemm._src.ops.cross_entropy.api import linear_cross_entropy
+from te_cgemm._src.ops.linear.api.dense import dense
+from te_cgemm._src.ops.linear.api.norm import normalize
 from te_cgemm._src.tools.models.attention import causal_attention
-from te_cgemm._src.tools.models.shapes import Shapes
 from te_cgemm.flax import DenseGeneral, LayerNormDenseGeneral, LayerNormMLP
 
 # The one table of shardings. The mesh is `make_mesh(dp=..., fsdp=..., tpsp=...)`.

@@ -11,7 +11,7 @@ from flax import linen as nn
 from jax.sharding import Mesh, NamedSharding
 
 from te_cgemm._src.config.xla import compiler_options
-from te_cgemm._src.partition.mesh import FSDP_AXIS
+from te_cgemm._src.core.mesh import FSDP_AXIS
 from te_cgemm._src.tools.models.deep import Deep
 from te_cgemm._src.tools.models.gpt import RULES, Gpt
 

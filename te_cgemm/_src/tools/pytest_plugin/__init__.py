@@ -4,9 +4,9 @@ import contextlib
 
 import pytest
 
-from te_cgemm._src.cluster.gpus import parse_device_ids
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import JobError, UsageError
+from te_cgemm._src.hardware.gpus import parse_device_ids
 from te_cgemm._src.launch.placement import discover
 from te_cgemm._src.tools.pytest_plugin.controller import Controller
 from te_cgemm._src.tools.pytest_plugin.marks import DEFAULT_RANKS, DEFAULT_TIMEOUT_S, MARK

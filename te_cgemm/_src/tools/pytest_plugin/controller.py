@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from te_cgemm._src.cluster import gpus
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.config.peers import HOW_TO_JOIN, refuse_to_go_on_alone
+from te_cgemm._src.hardware import gpus
 from te_cgemm._src.launch.ranks import Launch, Ranks
 from te_cgemm._src.launch.supervisor import POLL_S, Supervisor
 from te_cgemm._src.tools.pytest_plugin import marks, reports

@@ -111,7 +111,7 @@ class LaunchedRank(_Rank):
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        from te_cgemm._src.cluster.exchange import all_gather
+        from te_cgemm._src.hardware.exchange import all_gather
 
         collected = all_gather("pytest", [*(item.nodeid for item in session.items), f"{session.testsfailed} errors"])
         self.in_step = True
@@ -123,7 +123,7 @@ class LaunchedRank(_Rank):
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
-        from te_cgemm._src.cluster.exchange import all_gather
+        from te_cgemm._src.hardware.exchange import all_gather
 
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         self.in_step = False

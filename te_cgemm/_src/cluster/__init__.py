@@ -1,1 +1,0 @@
-"""The GPUs of a host, and agreement between ranks."""

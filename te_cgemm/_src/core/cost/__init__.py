@@ -1,0 +1,1 @@
+"""The cost model, which `auto` and `explain` share."""

@@ -1,0 +1,94 @@
+"""What one of NCCL's transfers costs, by its kind, its size and its group.
+
+NCCL splits a transfer over channels, and each channel holds one SM while the transfer lasts.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from te_cgemm._src.core.mesh import AnyMesh, Axes, places_along
+from te_cgemm._src.hardware.calibration import CALIBRATIONS, GROUP_SIZES, CollectiveKind, Line
+from te_cgemm._src.hardware.figures import Hardware
+from te_cgemm._src.hardware.known import hardware_of, kind_of
+
+_ALL_CHANNELS = 32  # An all-to-all gets these, and the sends of a communicator share them.
+_RING_CHANNELS = 24  # An all-gather, a reduce-scatter and an all-reduce get these.
+_MEASURED_RANKS = 8  # A smaller communicator should give a send more channels, but that has not been measured.
+_MOST_BYTES_ON_A_CHANNEL = 16 << 20  # Beyond this, NCCL doubles a send's channels.
+_CHANNELS_WITH_NETWORK_PEERS = 2  # Assumed. NCCL gives every send from 1 to 4, also within a host.
+_SPREAD_OVER_CARDS = (CollectiveKind.ALL_GATHER, CollectiveKind.REDUCE_SCATTER, CollectiveKind.ALL_REDUCE)
+
+
+class Endpoints(NamedTuple):
+    """The devices that send to each other."""
+
+    places: Sequence[int]  # Among the mesh's devices.
+    permute_ranks: int  # The size of a permute's communicator.
+
+    @staticmethod
+    def over(axes: Axes, mesh: AnyMesh) -> "Endpoints":
+        """Without a compiler option, a permute's communicator has all of the program's devices."""
+        return Endpoints(places_along(axes, mesh), mesh.size)
+
+    def hosts(self, hardware: Hardware) -> int:
+        return len({place // hardware.gpus_per_host for place in self.places})
+
+
+class TransferCost(NamedTuple):
+    seconds: float
+    sms: int  # Those that it takes from the kernels beside it.
+    crosses_hosts: bool
+
+
+def crosses_hosts(axes: Axes, mesh: AnyMesh) -> bool:
+    """Return whether a group over these axes spans hosts. On devices that have no model, none does."""
+    hardware = hardware_of(kind_of(mesh))
+    return hardware is not None and Endpoints.over(axes, mesh).hosts(hardware) > 1
+
+
+def price_transfer(hardware: Hardware, kind: CollectiveKind, wire_bytes: float, endpoints: Endpoints) -> TransferCost:
+    """`wire_bytes` are those that one device sends."""
+    size, calibration = len(endpoints.places), CALIBRATIONS[hardware.calibration]
+    hosts = endpoints.hosts(hardware)
+    if hosts > 1:
+        # A collective spreads over the network cards of all its GPUs on a host. A send has only its own.
+        cards = size / hosts if kind in _SPREAD_OVER_CARDS else 1
+        bandwidth = min(hardware.link_bandwidth, cards * hardware.network_bandwidth)
+        return TransferCost(hardware.network_latency + wire_bytes / bandwidth, hardware.network_sms, True)
+    if kind in calibration.collectives:
+        latencies, rates = zip(*calibration.collectives[kind], strict=True)
+        line = Line(float(np.interp(size, GROUP_SIZES, latencies)), float(np.interp(size, GROUP_SIZES, rates)))
+        latency, bandwidth = _scaled(hardware, line)
+        channels = _ALL_CHANNELS if kind is CollectiveKind.ALL_TO_ALL else _RING_CHANNELS
+    else:
+        latency, link_bandwidth = _scaled(hardware, calibration.permute)
+        channels, channel_gbps = _channels_of_permute(hardware, kind, wire_bytes, endpoints.permute_ranks)
+        bandwidth = min(link_bandwidth, channels * channel_gbps * 1e9)
+    sms = min(round(hardware.link_sms * channels / _RING_CHANNELS), hardware.sms - hardware.network_sms - 1)
+    return TransferCost(latency + wire_bytes / bandwidth, sms, crosses_hosts=False)
+
+
+def price_copy(hardware: Hardware, wire_bytes: float) -> TransferCost:
+    """A permute on the copy engines, which are assumed to reach an all-gather's rate."""
+    seconds = hardware.transfer_latency + wire_bytes / hardware.link_bandwidth
+    return TransferCost(seconds, sms=0, crosses_hosts=False)
+
+
+def _scaled(hardware: Hardware, line: Line) -> tuple[float, float]:
+    """A measured line's latency and bandwidth on this hardware, in the ratio of the two all-gathers."""
+    measured = CALIBRATIONS[hardware.calibration].all_gather
+    latency = hardware.transfer_latency * (line.microseconds / measured.microseconds)
+    return latency, hardware.link_bandwidth * (line.gbps / measured.gbps)
+
+
+def _channels_of_permute(hardware: Hardware, kind: CollectiveKind, wire_bytes: float, ranks: int) -> tuple[int, float]:
+    """How many channels a permute within a host gets, and the GB/s of each. See NCCL's `addP2pToPlan`."""
+    rates = CALIBRATIONS[hardware.calibration].channels[kind]
+    if ranks > hardware.gpus_per_host:
+        return _CHANNELS_WITH_NETWORK_PEERS, rates.small_message
+    channels = fewest = max(1, _ALL_CHANNELS // max(ranks, _MEASURED_RANKS))
+    while wire_bytes > channels * _MOST_BYTES_ON_A_CHANNEL and 2 * channels <= _ALL_CHANNELS:
+        channels *= 2
+    return channels, rates.small_message if channels == fewest else rates.large_message

@@ -1,0 +1,1 @@
+"""The terms in which an op describes itself to `check`, `bench` and `explain`."""

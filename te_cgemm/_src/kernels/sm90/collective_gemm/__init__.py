@@ -1,0 +1,1 @@
+"""A GEMM that makes its own all-gather or reduce-scatter."""

@@ -1,0 +1,1 @@
+"""The grouped GEMMs of a mixture of experts."""

@@ -1,1 +1,0 @@
-"""The way down from a layer's arguments: plan, choice, derivative rule, backend."""

@@ -1,1 +1,0 @@
-"""The output projection and its loss, with no whole array of logits."""

@@ -1,0 +1,82 @@
+"""The Linen mixture of experts. Fields keep Transformer Engine's order, and ours come last."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from te_cgemm._src.compat.pickles import public_in
+from te_cgemm._src.config.contexts import MeshResource
+from te_cgemm._src.fp8.recipes import as_recipe, current_recipe
+from te_cgemm._src.fp8.sets import make_set
+from te_cgemm._src.modules import parameters
+from te_cgemm._src.modules.linen import Layer, Names
+from te_cgemm._src.modules.parameters import Initializer
+from te_cgemm._src.ops.moe.api import WI_AXES, WO_AXES, moe
+from te_cgemm._src.ops.moe.plan import HEADROOM
+
+Results = tuple[jax.Array, jax.Array | None, jax.Array]
+
+
+@public_in("te_cgemm.flax")
+class MoEBlock(Layer):
+    """:func:`te_cgemm.moe`, with its results and errors, on the parameters "gate_kernel", "wi" and "wo".
+
+    Args:
+        intermediate_size: An expert's inner features.
+        use_ffn_bias: Whether there are "wi_0_bias", "wi_1_bias" and "wo_bias".
+        use_expert_routing_bias: Whether there is an "expert_bias", which is always in float32.
+        kernel_init, bias_init, expert_bias_init: Initializers. The kernels' default is TE's truncated normal, whose
+            fan-in counts all experts together.
+        dtype: That of the parameters and the auxiliary loss. The output has the input's.
+        quantization_recipe: `Float8CurrentScaling` turns FP8 on. The default is that of the enclosing `autocast`.
+        num_experts, num_experts_per_tok, activation_type, score_function, use_pre_softmax: As for the function.
+        num_groups, group_topk, scaling_factor, aux_loss_coeff, recv_capacity_per_rank, headroom: As for the function.
+        gate_kernel_axes, wi_kernel_axes, wo_kernel_axes, input_axes, mesh_resource: As for the function.
+        dispatch_checkpoint_name, quant_before_fsdp_ag, use_cudnn_fusion, apply_topk_weights_early: As for the function.
+    """
+
+    num_experts: int = 8
+    num_experts_per_tok: int = 2
+    intermediate_size: int = 2048
+    activation_type: str = "silu"
+    score_function: Any = "softmax"
+    use_pre_softmax: bool = False
+    num_groups: int | None = None
+    group_topk: int | None = None
+    scaling_factor: float = 1.0
+    use_expert_routing_bias: bool = False
+    aux_loss_coeff: float = 0.0
+    gate_kernel_axes: Names = ()
+    wi_kernel_axes: Names = WI_AXES
+    wo_kernel_axes: Names = WO_AXES
+    input_axes: Names = ()
+    mesh_resource: MeshResource | None = None
+    quant_before_fsdp_ag: bool = False
+    use_cudnn_fusion: bool = True
+    apply_topk_weights_early: bool = False
+    recv_capacity_per_rank: int | None = None
+    dispatch_checkpoint_name: str | None = None
+    dtype: Any = jnp.float32
+    kernel_init: Initializer | None = None
+    bias_init: Initializer = nn.initializers.zeros
+    expert_bias_init: Initializer = nn.initializers.zeros
+    use_ffn_bias: bool = False
+    quantization_recipe: Any = None
+    headroom: float = HEADROOM
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> Results:
+        params = self._declare(parameters.of_mixture(self, inputs.shape[-1]), self.dtype)
+        alone = {"mesh_resource": MeshResource()} if self._only_needs_shapes() else {}
+        return apply_mixture(self, params, inputs, **alone)
+
+
+def apply_mixture(layer: MoEBlock, params: Mapping[str, Any], x: jax.Array, **changes: Any) -> Results:
+    recipe = as_recipe(layer.quantization_recipe) if layer.quantization_recipe else current_recipe()
+    quantizers = make_set(recipe, lambda name, initial: initial)
+    options = {name: getattr(layer, name) for name in (moe.__kwdefaults__ or {}) if hasattr(layer, name)}
+    options |= {"num_experts": layer.num_experts, "num_experts_per_tok": layer.num_experts_per_tok}
+    return moe(x, **params, **options | changes, quantizer_sets=(quantizers, quantizers))

@@ -1,1 +1,0 @@
-"""The mixture of experts: routing, and the exchange of tokens beside the experts' GEMMs."""

@@ -1,0 +1,115 @@
+"""The output projection and its loss."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from te_cgemm._src.compat.meshes import ambient_mesh
+from te_cgemm._src.core import arguments
+from te_cgemm._src.core.call import FallbackReason
+from te_cgemm._src.core.collective_op import CollectiveOp
+from te_cgemm._src.core.dispatch import Plain, dispatch, leave_to_xla
+from te_cgemm._src.core.logical import LogicalAxes
+from te_cgemm._src.core.mesh import roles_of, size_of
+from te_cgemm._src.ops.cross_entropy import rule
+from te_cgemm._src.ops.cross_entropy.call import LossCall
+from te_cgemm._src.ops.cross_entropy.reference import plain_losses
+from te_cgemm._src.ops.linear.api.arguments import make_projection
+from te_cgemm._src.ops.linear.api.dense import DENSE_NAMES
+from te_cgemm._src.ops.linear.projection import Projection, Settings, plan_for, products_of
+from te_cgemm._src.ops.linear.reference import plain_dense
+
+_REDUCTIONS = ("none", "sum", "mean")
+
+
+def linear_cross_entropy(
+    x: jax.Array,
+    kernel: jax.Array,
+    labels: jax.Array,
+    *,
+    z_loss: float = 0.0,
+    reduction: str = "none",
+    vocabulary_size: int | None = None,
+    kernel_axes: LogicalAxes = None,
+) -> jax.Array:
+    """The softmax cross-entropy of the logits `x @ kernel`, of which no device ever holds its whole share.
+
+    The logits have x's dtype, and the softmax is in float32. It also works without a mesh.
+
+    Args:
+        x: [batch, sequence, hidden], laid out as (dp, tpsp, -).
+        kernel: [hidden, vocabulary], laid out as (-, tpsp). For tied embeddings, pass the table's transpose.
+        labels: Integers, [batch, sequence]. A negative one gives no loss and no gradient, and one past the vocabulary
+            gives NaN.
+        z_loss: Adds this times the square of the logarithm of the softmax's denominator.
+        reduction: "none" returns each token's float32 loss. "sum" and "mean" return one number, the mean being over
+            the tokens that have a label. With gradients, they take three GEMMs where "none" takes four.
+        vocabulary_size: If the kernel's last columns are only padding, the number of real ones.
+        kernel_axes: Logical axis names for the kernel.
+
+    Raises:
+        ValueError: The shapes do not match, an option is unknown, or the mesh has no TPSP axis.
+        TypeError: The labels are not integers, or `z_loss` is not a Python number.
+    """
+    x, kernel = arguments.floating("x", x), arguments.floating("kernel", kernel)
+    if x.ndim < 2 or kernel.ndim != 2 or x.shape[-1] != kernel.shape[0] or not kernel.size:
+        raise ValueError(
+            f"x has shape {x.shape} and kernel {kernel.shape}: pass [batch, sequence, hidden] and "
+            "[hidden, vocabulary]. An embedding table needs `.T`."
+        )
+    labels = _labels(labels, x.shape[:-1])
+    kernel, columns = _divisible(kernel)
+    vocabulary = columns if vocabulary_size is None else vocabulary_size
+    if not isinstance(vocabulary, numbers.Integral) or not 0 < int(vocabulary) <= columns:
+        raise ValueError(f"vocabulary_size={vocabulary!r}: pass a whole number from 1 to {columns}.")
+    if not isinstance(z_loss, numbers.Real):
+        raise TypeError(f"z_loss={z_loss!r}: pass a Python number, such as 1e-4.")
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"reduction={reduction!r}: pass one of {', '.join(map(repr, _REDUCTIONS))}.")
+    settings = Settings(CollectiveOp.ALL_GATHER)
+    projection = make_projection(DENSE_NAMES, settings, kernel, None, kernel_axes).ready_for(x)
+    call = _dispatched(x, projection)
+    if call:
+        loss = rule.Loss(call.plan, int(vocabulary), float(z_loss), projection.settings.precision)
+        return rule.run(loss, reduction, x, projection.weights.stored, labels)
+    with jax.named_scope(settings.op.value):
+        x = jnp.where(labels[..., None] < 0, 0, x)  # So that not even a NaN in such a token reaches a gradient.
+        losses = plain_losses(plain_dense(x, projection), labels, int(vocabulary), float(z_loss))
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else losses.sum() / jnp.maximum((labels >= 0).sum(), 1)
+
+
+def _labels(labels: Any, shape: tuple[int, ...]) -> jax.Array:
+    if not jnp.issubdtype(getattr(labels, "dtype", float), jnp.integer):
+        found = getattr(labels, "dtype", type(labels).__name__)
+        raise TypeError(f"labels is of {found}: pass an array of integers, with each token's place in the vocabulary.")
+    if labels.shape != shape:
+        raise ValueError(f"labels has shape {labels.shape}: pass one for each token of x, {shape}.")
+    return jnp.asarray(labels).astype(jnp.int32)
+
+
+def _divisible(kernel: jax.Array) -> tuple[jax.Array, int]:
+    """With padding, so that TPSP divides its columns, and how many there were on all devices together."""
+    mesh, columns = ambient_mesh(), kernel.shape[1]
+    tpsp = roles_of(mesh).tpsp if mesh else ()
+    if not (mesh and tpsp):
+        return kernel, columns
+    if tpsp[0] in mesh.manual_axes:
+        return kernel, columns * size_of(tpsp, mesh)
+    padding = -columns % size_of(tpsp, mesh)
+    return jnp.pad(kernel, ((0, 0), (0, padding))) if padding else kernel, columns
+
+
+def _dispatched(x: jax.Array, projection: Projection) -> LossCall | None:
+    """Return the call if it runs in pieces, or None if it is left to XLA."""
+    if not x.size:
+        return None
+    plan = plan_for(x, [projection]) if ambient_mesh() else None
+    if isinstance(plan, FallbackReason):
+        leave_to_xla(plan, products_of([projection]), x.shape[:-1])
+        return None
+    call = LossCall.of(plan, x, projection.weights.stored)
+    return None if isinstance(dispatch(call), Plain) else call

@@ -1,0 +1,41 @@
+"""From a dense layer's arguments to a `Projection`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from te_cgemm._src.compat.interception import refuse_a_rule_of_qwix
+from te_cgemm._src.compat.meshes import ambient_mesh
+from te_cgemm._src.core.arguments import layout_of, optional_shaped
+from te_cgemm._src.core.layout import Layout, axes_in
+from te_cgemm._src.core.logical import LogicalAxes
+from te_cgemm._src.core.mesh import roles_of, size_of
+from te_cgemm._src.fp8.limits import require_device
+from te_cgemm._src.fp8.sets import noop_quantizer_set, require_set
+from te_cgemm._src.ops.linear.projection import Projection, Settings
+from te_cgemm._src.ops.linear.weights import Weights
+
+
+def make_projection(
+    names: Sequence[str],
+    settings: Settings,
+    weights: jax.Array,
+    bias: Any = None,
+    axes: LogicalAxes = None,
+    quantizers: Any = noop_quantizer_set,
+    output_layout: Layout | None = None,
+) -> Projection:
+    """Validate the arguments. `names` are those that held the weights, the bias and the weights' logical `axes`."""
+    mesh, op, contracting = ambient_mesh(), settings.op, settings.contracting
+    if quantizers or not op.is_none:
+        refuse_a_rule_of_qwix()
+    bias = optional_shaped(names[1], bias, weights.shape[contracting:], f"the features of {names[0]}")
+    layout = layout_of(names[2], axes, weights.ndim, op)
+    if layout and mesh and not op.is_none and size_of(tpsp := roles_of(mesh).tpsp, mesh) > 1:
+        # With TPSP on the wrong side, the weights would be resharded on every call.
+        side, other = ("feature", "REDUCE_SCATTER") if op.is_all_gather else ("contracting", "ALL_GATHER")
+        if set(tpsp) & set(axes_in(layout[:contracting] if op.is_all_gather else layout[contracting:])):
+            raise ValueError(f"{names[2]}={axes!r}: {op} needs {tpsp} on a {side} dim. Move it there, or use {other}.")
+    require_device(require_set("quantizer_set", quantizers), mesh)
+    return Projection(names[0], settings, Weights(weights), bias, layout, output_layout, quantizers)

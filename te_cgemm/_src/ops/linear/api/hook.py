@@ -1,0 +1,190 @@
+"""A stand-in for `lax.dot_general`, for the `dot_general=` of stock Flax layers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from te_cgemm._src.compat.interception import interceptor, interceptor_of_this_layer
+from te_cgemm._src.compat.meshes import ambient_mesh
+from te_cgemm._src.compat.pickles import public_in
+from te_cgemm._src.core import arguments
+from te_cgemm._src.core.call import FallbackReason, Product
+from te_cgemm._src.core.collective_op import CollectiveOp, require_op
+from te_cgemm._src.core.dispatch import leave_to_xla
+from te_cgemm._src.core.layout import Layout, from_spec
+from te_cgemm._src.core.logical import LogicalAxes
+from te_cgemm._src.fp8.recipes import DelayedScaling, Float8CurrentScaling, current_recipe
+from te_cgemm._src.fp8.sets import QuantizerSet, make_set
+from te_cgemm._src.ops.linear.api.arguments import make_projection
+from te_cgemm._src.ops.linear.api.dense import contract_inner_dims
+from te_cgemm._src.ops.linear.api.operands import Operand, index_of_input
+from te_cgemm._src.ops.linear.project import project
+from te_cgemm._src.ops.linear.projection import Settings
+
+_NAMES = ("rhs", "", "kernel_axes")
+
+
+def collective_dot_general(
+    op: CollectiveOp,
+    *,
+    input_axes: LogicalAxes = None,
+    kernel_axes: LogicalAxes = None,
+    transpose_batch_sequence: bool = False,
+) -> "CollectiveDotGeneral":
+    """A stand-in for `lax.dot_general`, to pass as the `dot_general=` of a stock Flax layer.
+
+    It has the layouts and errors of :func:`dense`, and takes no batch dims. With no mesh it has no collective.
+    Inside :func:`autocast` it uses FP8. It cannot hold the state of delayed scaling, so under that recipe it scales as
+    current scaling does. To keep the state, use :func:`te_cgemm.flax.make_dot_general_cls`.
+
+    The operands may come in either order: the manual says how the input is told from the weights. For a model that is
+    written with einsum, use :func:`collective_einsum`. Where a library such as qwix intercepts the layer's dot, the
+    hook hands it that dot, and hides no transfer.
+
+    Args:
+        op: The collective to hide behind the GEMM.
+        input_axes, kernel_axes, transpose_batch_sequence: As for :func:`dense`. `kernel_axes` names the contracted
+            dims first.
+    """
+    input_axes, kernel_axes = (
+        each if isinstance(each, str) else each and tuple(each) for each in (input_axes, kernel_axes)
+    )
+    return CollectiveDotGeneral(require_op("op", op), kernel_axes, transpose_batch_sequence, input_axes)
+
+
+class Result(NamedTuple):
+    """What a caller asks of a product."""
+
+    order: Sequence[int]  # Its dims, as places among the tokens' dims followed by the features'.
+    precision: Any
+    dtype: Any
+    sharding: Any
+
+    @property
+    def layout(self) -> Layout | None:
+        """That of `sharding`, before the dims are put in order."""
+        if self.sharding is None:
+            return None
+        asked = from_spec(getattr(self.sharding, "spec", self.sharding), len(self.order))
+        return tuple(asked[self.order.index(dim)] for dim in range(len(asked)))
+
+
+@public_in("te_cgemm")
+@dataclass(frozen=True)
+class CollectiveDotGeneral:
+    """Equal for equal arguments, so that modules that hold it compare equal and jit does not retrace."""
+
+    op: CollectiveOp
+    kernel_axes: LogicalAxes
+    sequence_first: bool
+    input_axes: LogicalAxes = None
+
+    def __call__(
+        self,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        dimension_numbers: Any,
+        precision: Any = None,
+        preferred_element_type: Any = None,
+        *,
+        out_sharding: Any = None,
+    ) -> jax.Array:
+        operands = lhs, rhs, dimension_numbers, precision, preferred_element_type
+        if self.is_intercepted(lhs, rhs, out_sharding):
+            return jax.lax.dot_general(*operands, out_sharding=out_sharding)
+        return self.apply(stateless_set(), *operands, out_sharding)
+
+    def apply_for_a_module(self, quantizers: QuantizerSet, *operands: Any, **options: Any) -> jax.Array:
+        """For a hook that is a module of its own, in which no library would find the layer's rule or weights."""
+        if library := interceptor():
+            raise NotImplementedError(
+                f"{library} intercepts dot_general, and cannot see into a hook from make_dot_general_cls. Use "
+                "te_cgemm.collective_dot_general."
+            )
+        return self.apply(quantizers, *operands, **options)
+
+    def apply(
+        self,
+        quantizers: QuantizerSet,
+        lhs: jax.Array,
+        rhs: jax.Array,
+        dimension_numbers: Any,
+        precision: Any = None,
+        preferred_element_type: Any = None,
+        out_sharding: Any = None,
+    ) -> jax.Array:
+        op = self.op_for(lhs, rhs, out_sharding)
+        if op.is_none and not quantizers:
+            return jax.lax.dot_general(
+                lhs, rhs, dimension_numbers, precision, preferred_element_type, out_sharding=out_sharding
+            )
+        contracting_dims, batch_dims = dimension_numbers
+        if any(map(len, batch_dims)):
+            raise ValueError(
+                f"dimension_numbers={dimension_numbers} has batch dims, which {'FP8' if op.is_none else op} lacks. "
+                "Use lax.dot_general for this product."
+            )
+        lhs, rhs = arguments.floating("lhs", lhs), arguments.floating("rhs", rhs)
+        lhs_dims, rhs_dims = arguments.contraction(contracting_dims, ("lhs", lhs.shape), ("rhs", rhs.shape))
+        order = list(range(lhs.ndim + rhs.ndim - 2 * len(lhs_dims)))
+        if self.index_of_input(op, Operand(lhs.ndim, lhs_dims, False), Operand(rhs.ndim, rhs_dims, True)):
+            tokens = rhs.ndim - len(rhs_dims)
+            lhs, rhs, lhs_dims, rhs_dims, order = rhs, lhs, rhs_dims, lhs_dims, order[tokens:] + order[:tokens]
+        result = Result(order, precision, preferred_element_type, out_sharding)
+        return self.multiply(op, quantizers, lhs, rhs, (lhs_dims, rhs_dims), result)
+
+    def op_for(self, lhs: jax.Array, rhs: jax.Array, out_sharding: Any) -> CollectiveOp:
+        # Flax initializes on dummy inputs with no mesh. Sharded inputs with no mesh are a mistake, and raise later.
+        is_sharded = isinstance(lhs, jax.Array) and jax.typeof(lhs).sharding.mesh.size > 1
+        is_local = ambient_mesh() is None and not is_sharded
+        return CollectiveOp.NONE if is_local or _is_left_unsummed(out_sharding) else self.op
+
+    def index_of_input(self, op: CollectiveOp, lhs: Operand, rhs: Operand) -> int:
+        return index_of_input(lhs, rhs, op, (self.input_axes, self.kernel_axes))
+
+    def is_intercepted(self, lhs: jax.Array, rhs: Any, out_sharding: Any) -> bool:
+        """Return whether another library must get the caller's own dot. It may pass weights of its own type."""
+        if not (library := interceptor_of_this_layer()):
+            return False
+        if current_recipe():
+            raise NotImplementedError(
+                f"{library} intercepts this layer's dot, which then cannot run in FP8. Call the layer inside "
+                "autocast(enabled=False)."
+            )
+        if not (op := self.op_for(lhs, rhs, out_sharding)).is_none:
+            reason = FallbackReason(
+                f"{library} intercepts its dot", f"Only layers that {library} leaves alone are overlapped."
+            )
+            leave_to_xla(reason, [Product(op.value, rhs.shape)], lhs.shape[:-1])
+        return True
+
+    def multiply(
+        self, op: CollectiveOp, quantizers: QuantizerSet, x: jax.Array, weights: jax.Array, dims: Any, result: Result
+    ) -> jax.Array:
+        """`dims` are the contracted ones of `x` and of `weights`, in pairs."""
+        if _is_left_unsummed(result.sharding):
+            raise NotImplementedError("FP8 cannot leave its result unreduced. Call this layer in autocast(False).")
+        named = arguments.layout_of("input_axes", self.input_axes, x.ndim, op)
+        named = named and tuple(named[dim] for dim in (*sorted({*range(x.ndim)} - {*dims[0]}), *dims[0]))
+        x, weights = contract_inner_dims(arguments.cast(x, jnp.promote_types(x.dtype, weights.dtype)), weights, *dims)
+        out_dtype = None if result.dtype is None else jnp.dtype(result.dtype)
+        precision = tuple(result.precision) if isinstance(result.precision, list) else result.precision
+        settings = Settings(op, len(dims[0]), self.sequence_first, named, precision, out_dtype)
+        projection = make_projection(_NAMES, settings, weights, None, self.kernel_axes, quantizers, result.layout)
+        return project(x, projection).transpose(result.order)
+
+
+def _is_left_unsummed(sharding: Any) -> bool:
+    """The caller will add up the devices' terms itself, so there is no collective to hide."""
+    return bool(getattr(getattr(sharding, "spec", sharding), "unreduced", None))
+
+
+def stateless_set() -> QuantizerSet:
+    """Return the quantizers of the enclosing `autocast`, for a caller that has no place for delayed scaling's state."""
+    recipe = current_recipe()
+    if isinstance(recipe, DelayedScaling):
+        recipe = Float8CurrentScaling(fp8_format=recipe.fp8_format)
+    return make_set(recipe, lambda name, initial: initial)

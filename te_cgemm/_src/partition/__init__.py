@@ -1,1 +1,0 @@
-"""Meshes, layouts, and the plan of a call."""

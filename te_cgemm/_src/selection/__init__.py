@@ -1,1 +1,0 @@
-"""Which backend runs each pass of a call, and the cost model behind that."""

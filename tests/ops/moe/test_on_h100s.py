@@ -1,0 +1,103 @@
+"""The targets, modelled from programs that are compiled for eight H100s."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import te_cgemm as te
+from te_cgemm._src.hardware.specs import TARGETS
+from te_cgemm._src.hardware.stand_ins import compiling_for
+from te_cgemm._src.ops.moe import rule
+from te_cgemm._src.ops.moe.queues import Queues
+from te_cgemm._src.ops.moe.workload import MoeWorkload
+from te_cgemm._src.tools import hlo
+from te_cgemm._src.tools.built_in import explain_request
+from te_cgemm._src.tools.explain.timeline import simulate
+from te_cgemm._src.tools.request import SpeedRequest
+from te_cgemm._src.tools.workloads import arrange
+
+pytestmark = pytest.mark.h100
+PRESETS = ["mixtral-8x7b", "deepseek-v3"]
+
+
+def explained(preset, count=8, **flags):
+    request = SpeedRequest(preset=preset, **flags)
+    return explain_request(request, te.h100_devices(count), True, None, tune_plain=False)
+
+
+def exposed(report):
+    return sum(each["exposed_seconds"] for each in report["collectives"] if each["kind"] == "all-to-all")
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_auto_hides_seven_tenths_of_what_plain_all_to_alls_expose_in_no_more_memory(preset):
+    ours = explained(preset)
+    plain = ours["plain"]
+    hidden, limit = 1 - exposed(ours) / exposed(plain), plain["seconds"] / (plain["seconds"] - exposed(plain))
+    print(f"{preset}: {hidden:.0%} hidden, {ours['speedup']:.3f} of at most {limit:.3f}")
+    assert exposed(plain) < plain["gemm_seconds"]  # So all of it could be hidden.
+    assert hidden >= 0.7
+    assert ours["speedup"] > 1
+    assert ours["memory"]["peak_bytes"] <= plain["memory"]["peak_bytes"]
+    assert (ours["repeats_work"], list(ours["unpriced"])) == (False, ["sort"])
+    assert any("Routing is even" in each for each in ours["assumptions"])
+
+
+@pytest.mark.parametrize(
+    ("preset", "count", "flags"),
+    [("mixtral-8x7b", 8, {"seq_len": 256}), ("deepseek-v3", 16, {"seq_len": 1024})],
+    ids=["few_tokens", "across_hosts"],
+)
+def test_auto_is_never_slower(preset, count, flags):
+    assert explained(preset, count, **flags)["speedup"] >= 1
+
+
+def test_under_scan_and_remat_with_a_process_for_each_gpu_every_gemm_is_a_kernel_that_copies_nothing():
+    from jax.experimental import topologies
+
+    def step(x, layers):
+        def layer(x, own):
+            return te.moe(x, **own, num_experts=16, num_experts_per_tok=2)[0], None
+
+        return jax.grad(lambda layers: jnp.sin(jax.lax.scan(jax.checkpoint(layer), x, layers)[0]).sum())(layers)
+
+    def typed(spec, *shape):
+        return jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+
+    devices = topologies.get_topology_desc(
+        platform="cuda", topology="1x8x1", target_config=TARGETS["h100"].config
+    ).devices
+    mesh, experts = te.make_mesh(fsdp=2, ep=4, devices=list(devices)), (None, "expert")
+    layers = {"gate_kernel": typed((), 3, 1024, 16), "wi": typed((*experts, "fsdp"), 3, 16, 1024, 4096)}
+    layers |= {"wo": typed((*experts, None, "fsdp"), 3, 16, 2048, 1024)}
+    with compiling_for(mesh), te.use_backend("xla"):
+        text = jax.jit(step).lower(typed([("fsdp", "expert")], 8, 2048, 1024), layers).compile().as_text()
+    timeline = simulate(hlo.parse(text.splitlines()), te.Hardware(), dict(mesh.shape))
+    assert (list(timeline.unpriced), re.findall(r":S\(\d\)", text)) == (["sort"], [])
+    # Both GEMMs forward and twice backward, and the first again for remat.
+    assert timeline.flops.total() == pytest.approx(3 * 2 * 4096 * 1024 * 2048 * (3 * 3 + 2), rel=0.01)
+
+
+def test_in_fp8_tokens_and_their_gradients_go_out_in_half_the_bytes():
+    sent = [
+        each["bytes"] for each in explained(PRESETS[0], quantize_recipe="Float8CurrentScaling")["plain"]["collectives"]
+    ]
+    assert sorted(sent)[-4:] == [7 * 1280 * 4096 * size for size in (1, 1, 2, 2)]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_tiles_that_the_model_counts_are_those_of_random_routing(preset):
+    mesh, shapes, _ = arrange(SpeedRequest(preset=preset), te.h100_devices(8))
+    plan, random = MoeWorkload("moe", shapes, "bfloat16", mesh).call.plan, np.random.default_rng(0)
+    kept = random.multinomial(plan.visits, [1 / plan.experts] * plan.experts, 8).reshape(8, 8, -1).astype(np.int32)
+    rows, one = plan.buffers(4).piece_rows, jnp.zeros((1, 1), jnp.int32)
+    in_pieces = jax.jit(
+        lambda rank: Queues(jnp.asarray(kept), rank, one, one, one[0]).in_pieces(4, rows, plan.row_unit(rows))
+    )
+    edges = [np.asarray(window.bounds) for rank in range(8) for window in in_pieces(rank)]
+    tiles = np.mean([((-(-each[1:] // 128) - each[:-1] // 128) * (np.diff(each) > 0)).sum() for each in edges])
+    load = rule.load_of(plan, 4)
+    assert tiles == pytest.approx(load.rows / 128 + load.extra_tiles, rel=0.01)
