@@ -21,9 +21,13 @@ napoleon_use_param = False  # Keeps arguments that share a description on one li
 python_maximum_signature_line_length = 100
 
 
-def constructor_of_layer(app: Any, what: str, name: str, value: Any, *_: Any) -> tuple[str, None] | None:
+def constructor_of_layer(
+    app: Any, what: str, name: str, value: Any, options: Any, signature: str | None, *_: Any
+) -> tuple[str, None] | None:
     """Flax hides an NNX layer's arguments behind its metaclass, and adds some of its own to a Linen layer's."""
     if what != "class" or not any(base.__name__ == "Module" for base in value.__mro__):
+        return None
+    if signature == "()":  # The page hides the constructor, because a function makes these objects.
         return None
     arguments = [
         each.replace(annotation=each.empty)
