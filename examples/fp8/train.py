@@ -57,9 +57,10 @@ def read_tokens(path: Path) -> np.ndarray:
 
 
 def tokens_from_rank_0(path: Path) -> np.ndarray:
-    """Ranks that all read one pipe would each get a part of it."""
+    """Read the text on rank 0 and broadcast it, because ranks that all read one pipe would each get a part of it."""
     tokens = read_tokens(path) if jax.process_index() == 0 else np.zeros(0, np.int32)
-    return np.asarray(broadcast_one_to_all(np.resize(tokens, int(broadcast_one_to_all(len(tokens))))))
+    count = int(broadcast_one_to_all(len(tokens)))
+    return np.asarray(broadcast_one_to_all(np.resize(tokens, count)))
 
 
 def restore(saver: ocp.CheckpointManager, step: int, like: Tree) -> Tree:
@@ -71,7 +72,7 @@ def restore(saver: ocp.CheckpointManager, step: int, like: Tree) -> Tree:
 
 
 def windows(tokens: np.ndarray, steps: range) -> Iterator[Tree]:
-    """A step's batch depends on its number alone, so a resumed run sees what the first would have."""
+    """Yield each step's batch. It depends on the step's number alone, so a resumed run sees the same batches."""
     length = MODEL.shapes.sequence
     for step in steps:
         starts = np.random.default_rng(step).integers(len(tokens) - length, size=(MICROBATCHES * MODEL.shapes.batch, 1))
@@ -95,8 +96,8 @@ def main(
     mesh = te.make_mesh(fsdp=1)
     if MODEL.shapes.heads % mesh.size:
         raise typer.BadParameter(f"The model has {MODEL.shapes.heads} heads. Use a number of GPUs that divides that.")
-    whole = jax.NamedSharding(mesh, jax.P())  # This model is small enough for every device to store all of it.
-    step_once = jax.jit(train_step, out_shardings=whole, donate_argnums=0)
+    replicated = jax.NamedSharding(mesh, jax.P())  # This model is small enough for every device to store all of it.
+    step_once = jax.jit(train_step, out_shardings=replicated, donate_argnums=0)
 
     @contextlib.contextmanager
     def on_mesh() -> Iterator[None]:
@@ -104,11 +105,13 @@ def main(
             yield
 
     with on_mesh():
-        state = jax.jit(initial_state, out_shardings=whole)()
+        state = jax.jit(initial_state, out_shardings=replicated)()
     with ocp.CheckpointManager(checkpoints.resolve()) if checkpoints else contextlib.nullcontext() as saver:
-        if done := (saver and saver.latest_step()) or 0:
+        done = (saver and saver.latest_step()) or 0
+        if done:
             state = restore(saver, done, state)
-        for step, batch in enumerate(te.shard_batches(windows(tokens, range(done, steps)), mesh), done + 1):
+        batches = te.shard_batches(windows(tokens, range(done, steps)), mesh)
+        for step, batch in enumerate(batches, done + 1):
             with on_mesh():
                 state, loss = step_once(state, batch)
             if jax.process_index() == 0:

@@ -38,11 +38,13 @@ def main(
     if not 0 <= learning_rate < math.inf:
         raise UsageError(f"--learning-rate is {learning_rate}: give a number such as 5e-5.")
     te.initialize()
-    corpus, folder = text.read_text(text_file) if jax.process_index() == 0 else "", pretrained.find(model)
+    corpus = text.read_text(text_file) if jax.process_index() == 0 else ""
+    folder = pretrained.find(model)
     tokens = text.from_rank_0(pretrained.tokenize(folder, corpus) if corpus else None)
     with pretrained.reading(folder / "config.json"):
         shapes = pretrained.load_shapes(folder, batch_size)
-    if seq_len > (longest := min(len(tokens) - 1, shapes.sequence)):
+    longest = min(len(tokens) - 1, shapes.sequence)
+    if seq_len > longest:
         raise UsageError(f"--seq-len is {seq_len}, but the text and the model allow {longest}. Give more text or less.")
     if batch_size * seq_len >= 2**31:
         raise UsageError(f"--batch-size is {batch_size}: no step holds so many tokens. Give a smaller one.")
@@ -79,9 +81,8 @@ def main(
                 state, loss, counted = trainer.step(state, batch)
             if jax.process_index() == 0:
                 bar = "#" * (20 * step // steps)
-                print(
-                    f"[{bar:20}] step {step}/{steps} loss {float(loss):.6f}{'' if counted else ' skipped'}", flush=True
-                )
+                note = "" if counted else " skipped"
+                print(f"[{bar:20}] step {step}/{steps} loss {float(loss):.6f}{note}", flush=True)
             if saver:  # After SIGTERM, all ranks reach a preemption at the same step.
                 is_preempted = saver.reached_preemption(step)
                 if is_preempted or step % save_every == 0 or step == steps:
@@ -91,7 +92,7 @@ def main(
 
 
 def hide_abandoned_reads(ignored: "sys.UnraisableHookArgs") -> None:
-    """When a restore fails, each of Orbax's other reads would end in a traceback."""
+    """Hide the traceback in which each of Orbax's other reads ends once a restore has failed."""
     if str(ignored.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(ignored)
 

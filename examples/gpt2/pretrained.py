@@ -16,8 +16,14 @@ from te_cgemm.models.gpt import EPSILON, padded_vocabulary
 from te_cgemm.models.shapes import Shapes
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
-_EXPECTED = {"model_type": "gpt2", "activation_function": "gelu_new", "layer_norm_epsilon": EPSILON}
-_EXPECTED |= {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "tie_word_embeddings": True}
+_EXPECTED = {
+    "model_type": "gpt2",
+    "activation_function": "gelu_new",
+    "layer_norm_epsilon": EPSILON,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
 
 
 @contextlib.contextmanager
@@ -31,7 +37,7 @@ def reading(path: Path, remedy: str = "Download the model again") -> Iterator[No
 
 
 def find(model: str) -> Path:
-    """The folder itself, or the local copy of a model on the Hugging Face hub."""
+    """Return the folder itself, or the local copy of a model on the Hugging Face hub."""
     try:
         folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=FILES))
     except (OSError, ValueError) as error:
@@ -42,7 +48,8 @@ def find(model: str) -> Path:
 
 
 def tokenize(folder: Path, text: str) -> np.ndarray:
-    with reading(path := folder / "tokenizer.json"):
+    path = folder / "tokenizer.json"
+    with reading(path):
         tokenizer = Tokenizer.from_file(str(path))
     return np.array(tokenizer.compile().encode(text).ids, np.int32)
 
@@ -52,9 +59,19 @@ def load_shapes(folder: Path, batch: int) -> Shapes:
     for name, value in _EXPECTED.items():
         if config.get(name, value) != value:
             raise UsageError(f"{folder} has {name}={config[name]!r}. Give a GPT-2 with {value!r}.")
-    hidden, heads = config["n_embd"], config["n_head"]
+    hidden = config["n_embd"]
+    heads = config["n_head"]
     ffn = config.get("n_inner") or 4 * hidden
-    return Shapes(hidden, ffn, batch, config["n_positions"], config["n_layer"], heads, heads, config["vocab_size"])
+    return Shapes(
+        hidden,
+        ffn,
+        batch,
+        sequence=config["n_positions"],
+        layers=config["n_layer"],
+        heads=heads,
+        kv_heads=heads,
+        vocabulary=config["vocab_size"],
+    )
 
 
 def load_params(folder: Path, shapes: Shapes) -> dict[str, Any]:

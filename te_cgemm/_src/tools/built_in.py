@@ -18,19 +18,22 @@ from te_cgemm._src.tools.workloads import arrange, make_workload, recipe_of
 
 
 def make_trainer(request: SpeedRequest, shapes: Shapes, mesh: jax.sharding.Mesh, collective: bool) -> Trainer:
-    return Trainer((Gpt if request.model == "gpt" else Deep)(shapes, collective, jnp.dtype(request.dtype)), mesh)
+    model_type = Gpt if request.model == "gpt" else Deep
+    return Trainer(model_type(shapes, collective, jnp.dtype(request.dtype)), mesh)
 
 
 def explain_request(
-    request: SpeedRequest, devices: Sequence[Any], backward: bool, hardware: Hardware | None, **options: Any
-) -> Any:
+    request: SpeedRequest, devices: Sequence[jax.Device], backward: bool, hardware: Hardware | None, **options: Any
+) -> dict[str, Any]:
     mesh, shapes, about = arrange(request, devices)
     with compiling_for(mesh), recipe_of(request):
         if request.model:
             trainer = make_trainer(request, shapes, mesh, collective=True)
-            step, arguments = trainer.step, [trainer.abstract_state, trainer.abstract_batch]
+            step = trainer.step
+            arguments: list[Any] = [trainer.abstract_state, trainer.abstract_batch]
         else:
             kind = request.kinds[0 if request.layer else -1]
             workload = make_workload(kind, shapes, request.dtype, mesh, backward=backward)
-            step, arguments = workload.step(collective=True), [workload.operand_types]
+            step = workload.step(collective=True)
+            arguments = [workload.operand_types]
         return about | explain(step, *arguments, hardware=hardware, **options).to_json()

@@ -36,7 +36,7 @@ def size(text: str) -> Any:
 
 
 def spelled(flags: Any) -> dict[str, Any]:
-    """A dataclass of flags by their names on the command line."""
+    """Return the values in a dataclass of flags, by their names on the command line."""
     values = {name: str(value) if isinstance(value, Path) else value for name, value in vars(flags).items()}
     return {f"--{name.replace('_', '-')}": value for name, value in values.items()}
 

@@ -33,7 +33,9 @@ class Shape:
     @property
     def bits(self) -> int:
         width = re.search(r"\d+", self.dtype)
-        return int(width[0]) if width else 8 * (self.dtype == "pred")
+        if width:
+            return int(width[0])
+        return 8 if self.dtype == "pred" else 0
 
     @property
     def bytes(self) -> int:
@@ -54,12 +56,14 @@ class Instruction:
 
     @property
     def called(self) -> list[str]:
+        """The names of the computations that it calls."""
         return [name for names in _CALLS.findall(self.attributes) for name in re.findall(r"[\w.$-]+", names)]
 
     @property
     def collective(self) -> str:
-        """The kind of collective that it is or starts, or nothing."""
-        return found[1] if (found := _COLLECTIVE.fullmatch(self.opcode)) else ""
+        """The kind of collective that it is or starts, or ""."""
+        found = _COLLECTIVE.fullmatch(self.opcode)
+        return found[1] if found else ""
 
     @property
     def op_name(self) -> str:
@@ -70,14 +74,14 @@ class Instruction:
         return self._string("custom_call_target")
 
     def _string(self, key: str) -> str:
-        """XLA writes its UTF-8 with C's escapes."""
+        """Return a quoted attribute. XLA writes its UTF-8 with C's escapes."""
         text = self.find(rf'{key}="((?:[^"\\]|\\.)*+)"')
         if "\\" in text:
             text = _ESCAPES.sub(lambda found: codecs.escape_decode(found[0])[0].decode(errors="replace"), text)
         return files.printable(text)
 
     def find(self, pattern: str) -> str:
-        """The first group of `pattern` in the attributes, or nothing."""
+        """Return the first group of `pattern` in the attributes, or "" if it does not match."""
         found = re.search(pattern, self.attributes)
         return found[1] if found else ""
 
@@ -92,12 +96,13 @@ class Module:
     partitions: int
 
     def instructions(self) -> list[Instruction]:
-        return [each for body in self.computations.values() for each in body.values()]
+        return [instruction for body in self.computations.values() for instruction in body.values()]
 
 
 def read_dump(path: Path) -> Module:
     try:
-        if (data := files.read_bytes(path, MAX_DUMP_BYTES)) is None:
+        data = files.read_bytes(path, MAX_DUMP_BYTES)
+        if data is None:
             raise UsageError(
                 f"{path} is larger than {MAX_DUMP_BYTES >> 20} MiB. Dump a step with fewer layers, or scan them."
             )
@@ -110,6 +115,7 @@ def read_dump(path: Path) -> Module:
 
 
 def parse(lines: Iterable[str], source: str = "The program") -> Module:
+    """Return the module in a scheduled program's text. An error names the text as `source`."""
     numbered = ((number, line.rstrip()) for number, line in enumerate(lines, 1) if line.strip())
     _, header = next(numbered, (0, ""))
     if not header.startswith("HloModule "):
@@ -118,20 +124,26 @@ def parse(lines: Iterable[str], source: str = "The program") -> Module:
         raise UsageError(f"{source} has no schedule, so it is from before optimization. {_REMEDY}")
     computations: dict[str, Computation] = {}
     current: Computation | None = None
-    entry = name = ""
+    name = ""
+    entry = ""
     for number, line in numbered:
         if current is None:
             if line.lstrip("\ufeff").startswith("HloModule ") or (entry and line.startswith("ENTRY ")):
                 raise UsageError(f"{source} has a second module at line {number}. Give one dump at a time.")
-            if line.endswith("{") and (found := _COMPUTATION.match(line)):
-                name, current = found[2], {}
-                entry = name if found[1] else entry
+            opening = _COMPUTATION.match(line) if line.endswith("{") else None
+            if opening:
+                is_entry, name = opening.groups()
+                current = {}
+                if is_entry:
+                    entry = name
         elif line[0] == "}" and current:
-            computations[name], current = current, None
-        elif (instruction := _instruction(line)) and _is_resolved(instruction, current, computations):
-            current[instruction.name] = instruction
+            computations[name] = current
+            current = None
         else:
-            raise UsageError(f"{source} is damaged or cut short at line {number}: {line.strip()[:60]!r}. {_REMEDY}")
+            instruction = _parse_instruction(line)
+            if instruction is None or not _is_resolved(instruction, current, computations):
+                raise UsageError(f"{source} is damaged or cut short at line {number}: {line.strip()[:60]!r}. {_REMEDY}")
+            current[instruction.name] = instruction
     if current is not None or not entry:
         raise UsageError(f"{source} is cut short: its ENTRY computation does not end. {_REMEDY}")
     counts = re.findall(r"\b(?:num_partitions|replica_count)=(\d{1,7})\b", header)
@@ -139,30 +151,37 @@ def parse(lines: Iterable[str], source: str = "The program") -> Module:
 
 
 def _is_resolved(instruction: Instruction, scope: Computation, computations: dict[str, Computation]) -> bool:
-    return all(name in scope for name in instruction.operands) and all(
-        name in computations for name in instruction.called
-    )
+    """Return whether all that the instruction refers to has been defined before it."""
+    has_operands = all(name in scope for name in instruction.operands)
+    return has_operands and all(name in computations for name in instruction.called)
 
 
-def _instruction(line: str) -> Instruction | None:
-    if not (head := _INSTRUCTION.match(line)):
+def _parse_instruction(line: str) -> Instruction | None:
+    """Parse `name = type opcode(operands), attributes`, or return None if the line has another form."""
+    head = _INSTRUCTION.match(line)
+    if not head:
         return None
-    type_end = _closing(line, head.end()) if line.startswith("(", head.end()) else line.find(" ", head.end())
-    if type_end < 0 or not (opcode := _OPCODE.match(line, type_end)):
+    type_start = head.end()
+    is_tuple = line.startswith("(", type_start)
+    type_end = _after_closing(line, type_start) if is_tuple else line.find(" ", type_start)
+    call = _OPCODE.match(line, type_end) if type_end >= 0 else None
+    if not call:
         return None
-    if (operands_end := _closing(line, opcode.end() - 1)) < 0:
+    operands_end = _after_closing(line, call.end() - 1)
+    if operands_end < 0:
         return None
     shapes = tuple(
         Shape(dtype, tuple(map(int, re.findall(r"\d+", dims))))
-        for dtype, dims in _ARRAY.findall(line, head.end(), type_end)
+        for dtype, dims in _ARRAY.findall(line, type_start, type_end)
     )
-    inside = "" if opcode[1] in ("constant", "parameter") else line[opcode.end() : operands_end - 1]
+    opcode = call[1]
+    inside = "" if opcode in ("constant", "parameter") else line[call.end() : operands_end - 1]
     operands = re.findall(r"%([\w.$-]+)", inside) if "%" in inside else re.findall(r"([\w.$-]+)(?:, |$)", inside)
-    return Instruction(head[1], opcode[1], shapes, tuple(operands), line[operands_end:])
+    return Instruction(head[1], opcode, shapes, tuple(operands), line[operands_end:])
 
 
-def _closing(line: str, opening: int) -> int:
-    """The index after the parenthesis that closes the one at `opening`, or -1."""
+def _after_closing(line: str, opening: int) -> int:
+    """Return the index after the parenthesis that closes the one at `opening`, or -1."""
     depth = 0
     for found in _PARENTHESIS.finditer(line, opening):
         depth += 1 if found[0] == "(" else -1

@@ -10,7 +10,7 @@ from te_cgemm._src.config.errors import UsageError
 
 
 def require_writable(**files: Path | None) -> None:
-    """Before the work, so that its result is not lost."""
+    """Refuse a file that cannot be written. Call this before the work, so that its result is not lost."""
     for flag, path in files.items():
         if path is None or (os.path.exists(path) and not os.path.isdir(path) and os.access(path, os.W_OK)):
             continue
@@ -21,7 +21,7 @@ def require_writable(**files: Path | None) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path, report: dict[str, Any]) -> Iterator[None]:
-    """A failure is noted in the report, which is still shown."""
+    """Note a failure to write `path` in the report, and go on, so that the report is still shown."""
     try:
         yield
     except (OSError, RuntimeError, UsageError) as error:  # XLA's profiler raises the second.

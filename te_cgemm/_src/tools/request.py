@@ -24,7 +24,7 @@ Collective = Literal["all_gather", "reduce_scatter"]
 
 @dataclass(frozen=True)
 class Request(abc.ABC):
-    """None leaves the choice to the platform."""
+    """The flags that `check`, `bench` and `explain` share. A flag that is None leaves the choice to the platform."""
 
     collective_type: Annotated[Collective | None, flag("Only the dense layer with this collective.")] = None
     quantize_recipe: Annotated[Recipe | None, flag("Run the GEMMs in FP8.")] = None
@@ -75,7 +75,7 @@ class Request(abc.ABC):
 
     @property
     def sizing(self) -> Sizing:
-        """That of the first layer. All layers of one command have the same sizes."""
+        """The sizing of the first layer. All layers of one command have the same sizes."""
         return layer_names()[self.layer_names[0]].sizing
 
     @property
@@ -152,7 +152,7 @@ class CheckRequest(Request):
 
 @dataclass(frozen=True)
 class SpeedRequest(Request):
-    """What `bench` and `explain` are asked."""
+    """The flags that `bench` and `explain` share."""
 
     layer: Annotated[Layer | None, flag("Default: bench a dense layer and an MLP, and explain the MLP.")] = None
     model: Annotated[Literal["gpt", "deep"] | None, flag("A whole training step, and not single layers.")] = None
@@ -219,7 +219,8 @@ class SpeedRequest(Request):
     def bytes_per_device(self, devices: int, platform: str) -> int:
         if not self.model:
             return super().bytes_per_device(devices, platform)
-        mesh, shapes = self.mesh(devices), self.shapes(devices, platform)
+        mesh = self.mesh(devices)
+        shapes = self.shapes(devices, platform)
         tokens = shapes.batch // mesh.dp * shapes.sequence
         state = 16 * shapes.hidden * (4 * shapes.hidden + 2 * shapes.ffn)
         saved = 4 * tokens * (shapes.hidden + shapes.ffn)

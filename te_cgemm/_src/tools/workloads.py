@@ -20,7 +20,7 @@ from te_cgemm._src.fp8.recipes import RECIPES
 from te_cgemm._src.tools.request import Request
 
 
-def arrange(request: Request, devices: Sequence[Any] | None = None) -> tuple[Mesh, Shapes, dict[str, Any]]:
+def arrange(request: Request, devices: Sequence[jax.Device] | None = None) -> tuple[Mesh, Shapes, dict[str, Any]]:
     """Return the mesh and the shapes on `devices`, or on the whole job's, and what every report says of them."""
     count = len(devices or jax.devices())
     first = (devices or jax.local_devices())[0]

@@ -46,7 +46,10 @@ def backend_candidates(workload: Workload, names: Sequence[str], build: Build, m
 def compile_step(
     workload: Workload, operands: Arrays, choice: Choice | None, collective: bool = True, options: Options | None = None
 ) -> Candidate:
-    """A saved ring must also win in a step that has no options, so by default its communicator is the whole job."""
+    """Compile the workload's step on a choice.
+
+    A saved ring must also win in a step that has no options, so by default its communicator is the whole job.
+    """
     with running_on(workload, choice), recording_decisions() as decisions:
         compiled = workload.step(collective).lower(operands).compile({CONNECTED: False} | (options or {}))
     ran = choice_of(workload, decisions) if collective else ()
@@ -54,7 +57,7 @@ def compile_step(
 
 
 def compile_variant(workload: Workload, operands: Arrays, variant: Variant) -> Candidate:
-    """This XLA or NCCL may refuse a variant's options, when it compiles or when it first runs."""
+    """Compile a variant and run it once. It is skipped if this XLA or NCCL refuses its options at either point."""
     if variant.obstacle:
         return Candidate(row={"skipped": f"is left out, because {variant.obstacle}"})
     options = dict(variant.options or {})
@@ -79,8 +82,12 @@ def choice_of(workload: Workload, decisions: Sequence[Decision]) -> Choice:
 
 
 def _tuned(workload: Workload, name: str, build: Build) -> Choice:
-    """The passes run one after another, so each is tried with the others left at their defaults. All ranks agree."""
-    best = start = everywhere(name, len(workload.call.products))
+    """Return the backend's fastest settings, on which all ranks agree.
+
+    The passes run one after another, so each is tried with the others left at their defaults.
+    """
+    start = everywhere(name, len(workload.call.products))
+    best = start
     for slots, tunings in workload.call.knobs(name):
         is_timed = workload.backward or any(direction == FORWARD for _, direction in slots)
         if is_timed and len(tunings) > 1:

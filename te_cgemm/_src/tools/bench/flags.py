@@ -23,23 +23,27 @@ class BenchFlags:
     peak_tflops: Annotated[float | None, flag("One device's peak, if it is not known.", min=1e-9)] = None
     symmetric_memory: Annotated[bool, flag("Try the ring on it across processes too.", "--symmetric-memory")] = False
 
-    def require_suiting(self, model: object, recipe: object, processes: int | None, share_gpus: bool) -> None:
-        more = model or self.save or recipe
-        clashes = {
-            "--single-gpu takes no --model, --save or --quantize-recipe": self.single_gpu and more,
-            "--single-gpu runs in one process": self.single_gpu and (processes or 1) > 1,
-            "--save takes no --model or --share-gpus": self.save and (model or share_gpus),
-            "--link-gbps needs --single-gpu": self.link_gbps and not self.single_gpu,
-            "--symmetric-memory takes no --backend, --model or --single-gpu": self.symmetric_memory
-            and (self.backend or model or self.single_gpu),
-            "--memory-budget needs --save": self.memory_budget and not self.save,
-            "--dump-hlo needs --model": self.dump_hlo and not model,
-            "--min-utilization needs --model": self.min_utilization is not None and not model,
-            "--model takes one --backend": model and len(self.backend or ()) > 1,
-        }
-        if problem := next((text for text, clash in clashes.items() if clash), None):
-            raise UsageError(f"{problem}.")
+    def require_suiting(self, model: str | None, recipe: str | None, processes: int | None, share_gpus: bool) -> None:
+        """Raise a `UsageError` if these flags clash with each other, or with the given ones of the command."""
+        if self.single_gpu and (model or self.save or recipe):
+            raise UsageError("--single-gpu takes no --model, --save or --quantize-recipe.")
+        if self.single_gpu and (processes or 1) > 1:
+            raise UsageError("--single-gpu runs in one process.")
+        if self.save and (model or share_gpus):
+            raise UsageError("--save takes no --model or --share-gpus.")
+        if self.link_gbps and not self.single_gpu:
+            raise UsageError("--link-gbps needs --single-gpu.")
+        if self.symmetric_memory and (self.backend or model or self.single_gpu):
+            raise UsageError("--symmetric-memory takes no --backend, --model or --single-gpu.")
+        if self.memory_budget and not self.save:
+            raise UsageError("--memory-budget needs --save.")
+        if self.dump_hlo and not model:
+            raise UsageError("--dump-hlo needs --model.")
+        if self.min_utilization is not None and not model:
+            raise UsageError("--min-utilization needs --model.")
+        if model and len(self.backend or ()) > 1:
+            raise UsageError("--model takes one --backend.")
 
     def devices(self, real: int, tpsp: int | None) -> int:
-        """With --single-gpu, those of one imagined TPSP group."""
+        """Return the number of devices in the mesh, which with --single-gpu is the size of one mock TPSP group."""
         return (tpsp or 8) if self.single_gpu else real

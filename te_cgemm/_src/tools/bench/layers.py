@@ -25,18 +25,21 @@ from te_cgemm._src.tools.check.compare import FP8_LIMIT, LIMITS
 from te_cgemm._src.tools.check.shards import compare_everywhere, same_shard_of
 from te_cgemm._src.tools.workloads import running_on
 
-_PLAIN_ROW, _GEMM_ROW, _COLLECTIVE_ROW = "plain", "gemm alone", "collective alone"
+_PLAIN_ROW = "plain"
+_GEMM_ROW = "gemm alone"
+_COLLECTIVE_ROW = "collective alone"
 
 
 def bench_on_mesh(
     workload: Workload, asked: Sequence[str], symmetric_memory: bool, rounds: int, on_round: Callable[[], None]
 ) -> Row:
-    """A candidate whose results differ from the plain step's is reported, and not timed."""
+    """Time the candidates on the mesh. One whose results differ from the plain step's is reported, and not timed."""
     baselines = {name: Candidate(run) for name, run in workload.parts_to_time().items()}
     with jax.set_mesh(workload.mesh):
         operands = workload.operands()
         build = partial(compile_step, workload, operands)
-        baselines[_PLAIN_ROW] = plain = build(None, collective=False)
+        plain = build(None, collective=False)
+        baselines[_PLAIN_ROW] = plain
         names = asked or [*workload.backends_to_time(), AUTO]
         candidates = backend_candidates(workload, names, build, must_run=bool(asked))
         choices = {name: candidate.choice for name, candidate in candidates.items() if candidate.run and not asked}
@@ -77,7 +80,8 @@ def bench_one_rank(
     for row, candidate in zip(case["candidates"], candidates.values(), strict=True):
         if candidate.run:
             row["cost"] = row["seconds"] / gemm_seconds
-        if candidate.choice and (link_seconds := share.looped_back_bytes(candidate.choice) / link_bandwidth):
+        link_seconds = share.looped_back_bytes(candidate.choice) / link_bandwidth if candidate.choice else 0
+        if link_seconds:
             row |= {"link_seconds": link_seconds, "over_limit": row["seconds"] / max(gemm_seconds, link_seconds)}
     return case
 
@@ -125,6 +129,7 @@ def _figures(name: str, timings: Mapping[str, Timing], workload: Workload) -> Ro
     if _PLAIN_ROW in timings and name not in (_GEMM_ROW, _COLLECTIVE_ROW):
         plain = timings[_PLAIN_ROW].median
         row["speedup"] = plain / seconds
-        if _GEMM_ROW in timings and plain > (gemm := timings[_GEMM_ROW].median):
+        if _GEMM_ROW in timings and plain > timings[_GEMM_ROW].median:
+            gemm = timings[_GEMM_ROW].median
             row["overlap_efficiency"] = 1 - (seconds - gemm) / (plain - gemm)
     return row

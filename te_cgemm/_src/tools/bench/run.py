@@ -23,8 +23,10 @@ _CPU_WARNING = "These are CPU timings. They show nothing about overlap, or about
 def run_bench(
     request: SpeedRequest, flags: BenchFlags, begin: Callable[[str], None], progress: Callable[[int, int], None]
 ) -> Report:
-    imagined = jax.local_devices()[:1] * flags.devices(0, request.group_size)
-    mesh, shapes, about = arrange(request, imagined or None)
+    mock_devices = None
+    if flags.single_gpu:  # The one device stands in every place of the mesh.
+        mock_devices = [jax.local_devices()[0]] * flags.devices(1, request.group_size)
+    mesh, shapes, about = arrange(request, mock_devices)
     passes = [] if request.model else list(itertools.product(request.kinds, (False, True)))
     done = itertools.count(1)
 
@@ -34,29 +36,38 @@ def run_bench(
 
     warnings = [_CPU_WARNING] if about["platform"] == "cpu" else []
     report: Report = about | {"transfers_left_out": flags.single_gpu, "cases": [], "warnings": warnings}
-    with _profiling(flags.profile, report) if flags.profile else contextlib.nullcontext(), recipe_of(request):
+    profiling = _profiling(flags.profile, report) if flags.profile else contextlib.nullcontext()
+    with profiling, recipe_of(request):
         if request.model:
             begin(f"timing {request.model}")
             report |= step.bench_step(request, flags, shapes, mesh, on_round)
         for kind, backward in passes:
             begin(f"timing {kind}, {'forward and backward' if backward else 'forward'}")
-            workload = make_workload(
-                kind, shapes, request.dtype, mesh.abstract_mesh if imagined else mesh, backward=backward
-            )
+            workload_mesh = mesh.abstract_mesh if flags.single_gpu else mesh
+            workload = make_workload(kind, shapes, request.dtype, workload_mesh, backward=backward)
             asked = backends_of(kind, flags.backend or [], warnings)
-            if imagined:
+            if flags.single_gpu:
                 link_bandwidth = flags.link_gbps * 1e9 if flags.link_gbps else Hardware.link_bandwidth
                 case = layers.bench_one_rank(workload, asked, link_bandwidth, flags.rounds, on_round)
             else:
                 case = layers.bench_on_mesh(workload, asked, flags.symmetric_memory, flags.rounds, on_round)
             report["cases"].append(case)
-    rows = [(case["name"], row) for case in report["cases"] for row in case["candidates"]]
-    report["failures"] = [f"{name}: {text}" for name, row in rows for text in row.get("wrong", ())]
-    if flags.min_utilization is not None and (got := rows[0][1]["utilization"]) < flags.min_utilization:
-        report["failures"].append(f"The utilization is {got:.3f}, below --min-utilization {flags.min_utilization}.")
+    report["failures"] = _failures(report["cases"], flags.min_utilization)
     if flags.save:
-        _save(flags.save, flags.memory_budget and flags.memory_budget << 20, report)
+        budget_bytes = flags.memory_budget << 20 if flags.memory_budget else None
+        _save(flags.save, budget_bytes, report)
     return {"ok": not report["failures"], **report}
+
+
+def _failures(cases: list[Report], min_utilization: float | None) -> list[str]:
+    failures = [
+        f"{case['name']}: {text}" for case in cases for row in case["candidates"] for text in row.get("wrong", ())
+    ]
+    if min_utilization is not None:
+        utilization = cases[0]["candidates"][0]["utilization"]  # The training step's, with collectives on.
+        if utilization < min_utilization:
+            failures.append(f"The utilization is {utilization:.3f}, below --min-utilization {min_utilization}.")
+    return failures
 
 
 @contextlib.contextmanager
@@ -68,12 +79,14 @@ def _profiling(folder: Path, report: Report) -> Iterator[None]:
 
 
 def _save(path: Path, memory_budget: int | None, report: Report) -> None:
-    """Training decides: the winner is that of the forward and backward passes together."""
+    """Save each layer's winner. Training decides, so it is that of the forward and backward passes together."""
     entries = {
         case["name"]: layers.winner(case, memory_budget) for case in report["cases"] if case["pass"] != "forward"
     }
-    for name in (name for name, entry in entries.items() if entry is None):
-        report["warnings"].append(f"No winner is saved for {name}: every candidate needs more than --memory-budget.")
+    for name, entry in entries.items():
+        if entry is None:
+            warning = f"No winner is saved for {name}: every candidate needs more than --memory-budget."
+            report["warnings"].append(warning)
     if report["failures"]:
         report["warnings"].append(f"Nothing is saved to {path}, because a result was wrong.")
     elif jax.process_index() == 0:

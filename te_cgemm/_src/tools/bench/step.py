@@ -23,21 +23,25 @@ from te_cgemm._src.tools.explain.function import memory_of
 from te_cgemm._src.tools.request import SpeedRequest
 
 Row = dict[str, Any]
-ON, OFF = "collectives on", "collectives off"
+ON = "collectives on"
+OFF = "collectives off"
 
 
 def bench_step(
     request: SpeedRequest, flags: BenchFlags, shapes: Shapes, mesh: Mesh, on_round: Callable[[], None]
 ) -> Row:
-    device, steps, rows = jax.local_devices()[0].device_kind, dict[str, Any](), dict[str, Row]()
+    """Time both steps, and return their part of the report. They must agree on the first loss."""
+    device = jax.local_devices()[0].device_kind
     peak = flags.peak_tflops or peak_tflops_of(device)
     if flags.min_utilization is not None and peak is None:
         raise UsageError(f"--min-utilization: the peak of {device} is unknown. Pass --peak-tflops.")
-    trainers = {name: make_trainer(request, shapes, mesh, name == ON) for name in (ON, OFF)}
+    trainers = {name: make_trainer(request, shapes, mesh, collective=name == ON) for name in (ON, OFF)}
+    steps: dict[str, jax.stages.Compiled] = {}
+    rows: dict[str, Row] = {}
+    report: Row = {}
+    state = None  # Both steps advance the same one.
 
-    state, report = None, Row()
-
-    def advance(name: str) -> Any:
+    def advance(name: str) -> jax.Array:
         nonlocal state
         state, loss, _ = steps[name](state, batch)
         return loss
@@ -50,23 +54,38 @@ def bench_step(
             rows[name] = {"name": name, "compile_seconds": time.perf_counter() - began, **memory_of(steps[name])}
             state = None  # Only one copy may be alive at a time.
             state = trainer.initial_state()
-            rows[name]["first_loss"] = loss if math.isfinite(loss := float(advance(name))) else None
+            first_loss = float(advance(name))
+            rows[name]["first_loss"] = first_loss if math.isfinite(first_loss) else None
             if flags.dump_hlo and jax.process_index() == 0:
                 path = flags.dump_hlo / f"{name.replace(' ', '-')}.after_optimizations.txt"
                 with outputs.writing(path, report):
                     flags.dump_hlo.mkdir(parents=True, exist_ok=True)
-                    path.write_text(steps[name].as_text(), encoding="utf-8")
+                    path.write_text(steps[name].as_text() or "", encoding="utf-8")
         timings = time_interleaved({name: partial(advance, name) for name in steps}, flags.rounds, on_round)
-    flops, causal = (trainers[ON].model.flops_per_step(causal=each) for each in (False, True))
+
+    flops = trainers[ON].model.flops_per_step(causal=False)
+    causal_flops = trainers[ON].model.flops_per_step(causal=True)
     for name, (seconds, spread) in timings.items():
         tflops = flops / mesh.size / seconds / 1e12
-        rows[name] |= {"seconds": seconds, "spread": spread, "speedup": timings[OFF].median / seconds}
-        rows[name] |= {"tokens_per_second": shapes.batch * shapes.sequence / seconds, "tflops_per_device": tflops}
-        rows[name]["utilization"] = peak and tflops / peak
-        rows[name]["causal_utilization"] = peak and tflops / peak * causal / flops
-    on, off = rows[ON]["first_loss"], rows[OFF]["first_loss"]
-    if on is None or off is None or abs(on - off) > LIMITS[request.dtype] * abs(off):
-        rows[ON]["wrong"] = [f"the first loss is {on} with collectives and {off} without"]
-    case: Row = {"name": f"{request.model}-{request.dtype}", "pass": "training step", "ok": "wrong" not in rows[ON]}
-    case |= {"sizes": {"layers": shapes.layers, **shapes.to_json()}, "candidates": list(rows.values())}
-    return report | {"flops_per_step": flops, "causal_flops_per_step": causal, "peak_tflops": peak, "cases": [case]}
+        rows[name] |= {
+            "seconds": seconds,
+            "spread": spread,
+            "speedup": timings[OFF].median / seconds,
+            "tokens_per_second": shapes.batch * shapes.sequence / seconds,
+            "tflops_per_device": tflops,
+            "utilization": tflops / peak if peak else None,
+            "causal_utilization": tflops / peak * causal_flops / flops if peak else None,
+        }
+    loss_on = rows[ON]["first_loss"]
+    loss_off = rows[OFF]["first_loss"]
+    if loss_on is None or loss_off is None or abs(loss_on - loss_off) > LIMITS[request.dtype] * abs(loss_off):
+        rows[ON]["wrong"] = [f"the first loss is {loss_on} with collectives and {loss_off} without"]
+    case = {
+        "name": f"{request.model}-{request.dtype}",
+        "pass": "training step",
+        "ok": "wrong" not in rows[ON],
+        "sizes": {"layers": shapes.layers, **shapes.to_json()},
+        "candidates": list(rows.values()),
+    }
+    report |= {"flops_per_step": flops, "causal_flops_per_step": causal_flops, "peak_tflops": peak, "cases": [case]}
+    return report

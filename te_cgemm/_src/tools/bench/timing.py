@@ -23,17 +23,19 @@ class Timing(NamedTuple):
 def time_interleaved(
     calls: Mapping[Name, Callable[[], Any]], rounds: int, on_round: Callable[[], None] = lambda: None
 ) -> dict[Name, Timing]:
-    """The seconds for one call, the same on all ranks: a sample is as slow as its slowest rank."""
+    """Return the seconds that each call takes. All ranks agree, because a sample is as slow as its slowest rank."""
     for call in calls.values():
         jax.block_until_ready(call())
-    once = np.max(all_gather("timing", [_seconds(call, 1) for call in calls.values()]), axis=0)
-    counts = {name: min(_MOST_CALLS, math.ceil(_SAMPLE_S / seconds)) for name, seconds in zip(calls, once, strict=True)}
+    estimates = np.max(all_gather("timing", [_seconds(call, 1) for call in calls.values()]), axis=0)
+    counts = {
+        name: min(_MOST_CALLS, math.ceil(_SAMPLE_S / seconds)) for name, seconds in zip(calls, estimates, strict=True)
+    }
     names = list(calls)
     samples: dict[Name, list[float]] = {name: [] for name in calls}
     for number in range(rounds):
         first = number % len(names)
         for name in names[first:] + names[:first]:
-            all_gather("timing", None)
+            all_gather("timing", None)  # A barrier, so that the ranks start together.
             samples[name].append(_seconds(calls[name], counts[name]))
         on_round()
     slowest = np.max(all_gather("timing", list(samples.values())), axis=0)
@@ -42,7 +44,9 @@ def time_interleaved(
 
 
 def _seconds(call: Callable[[], Any], count: int) -> float:
-    began, on_cpu = time.perf_counter(), jax.default_backend() == "cpu"
+    """Return the mean time of `count` calls in a row."""
+    began = time.perf_counter()
+    on_cpu = jax.default_backend() == "cpu"
     for _ in range(count):
         result = call()
         if on_cpu:  # Queued CPU programs can starve each other's collectives of threads.

@@ -13,10 +13,11 @@ import numpy as np
 # Three to four times the largest error of a right result, and a tenth or less of that of the faults in the tests.
 LIMITS = {"bfloat16": 2e-2, "float16": 2.5e-3, "float32": 2e-5, "float64": 1e-10}
 # Against float64, E5M2's two bits of mantissa set the limit. Two FP8 results differ only where entries round apart.
-FP8_ORACLE_LIMIT, FP8_LIMIT = 0.2, 0.05
+FP8_ORACLE_LIMIT = 0.2
+FP8_LIMIT = 0.05
 _BLOCK = 1 << 21  # Entries widened to float64 at a time.
 _FEWEST_ENTRIES_WITH_A_SCALE = 16  # Fewer can be small by chance, so they go by the whole tensor's scale.
-_SMALLEST_SHARD_SCALE = 1e-6  # Of the whole tensor's.
+_SMALLEST_SHARD_SCALE = 1e-6  # Relative to the whole tensor's scale.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class ShardStats:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The error of one tensor that `subject` has computed, `against` an oracle or a reference."""
+
     tensor: str
     subject: str
     against: str
@@ -52,11 +55,10 @@ class Comparison:
 
     def describe(self) -> str:
         shard = self.worst_shard
-        size = (
-            f"by {self.worst:.2g} (limit {self.limit:.2g})"
-            if math.isfinite(self.worst)
-            else "without bound (NaN, inf or not 0)"
-        )
+        if math.isfinite(self.worst):
+            size = f"by {self.worst:.2g} (limit {self.limit:.2g})"
+        else:
+            size = "without bound (NaN, inf or not 0)"
         return (
             f"{self.tensor} of {self.subject} differs from the {self.against} {size}; worst on rank {shard.rank}, "
             f"device {shard.device}, shard {shard.where}; wrong on ranks {list(self.wrong_ranks)}"
@@ -66,8 +68,11 @@ class Comparison:
 def measure(actual: np.ndarray, expected: np.ndarray, rank: int, device: int, where: str) -> ShardStats:
     if actual.shape != expected.shape:
         raise ValueError(f"Shard {where} has shape {actual.shape}, but {expected.shape} is expected.")
-    sums, peaks = np.zeros(2), np.zeros(2)
-    actual, expected = actual.reshape(-1), expected.reshape(-1)
+    # Both hold the difference's figure, and then the expected values'.
+    sums = np.zeros(2)
+    peaks = np.zeros(2)
+    actual = actual.reshape(-1)
+    expected = expected.reshape(-1)
     with np.errstate(invalid="ignore", over="ignore"):
         for start in range(0, actual.size, _BLOCK):
             wanted = expected[start : start + _BLOCK].astype(np.float64)
@@ -78,7 +83,7 @@ def measure(actual: np.ndarray, expected: np.ndarray, rank: int, device: int, wh
 
 
 def judge(tensor: str, subject: str, against: str, limit: float, shards: Sequence[ShardStats]) -> Comparison:
-    """`shards` holds every replica on every rank."""
+    """Return the errors of a whole tensor. `shards` holds every replica on every rank."""
     finite = [shard for shard in shards if math.isfinite(shard.squared_expected)]
     count = max(1, sum(shard.count for shard in finite))
     rms = math.sqrt(sum(shard.squared_expected for shard in finite) / count)
@@ -100,7 +105,7 @@ def judge(tensor: str, subject: str, against: str, limit: float, shards: Sequenc
 
 
 def _ratio(error: float, scale: float) -> float:
-    """Never NaN, which would compare as within any limit."""
+    """Return `error / scale`, but never NaN, which would compare as within any limit."""
     if error == 0:
         return 0.0
     return error / scale if math.isfinite(error) and 0 < scale < math.inf else math.inf

@@ -35,9 +35,9 @@ def check_gradients(
         AssertionError: On all ranks, naming each wrong tensor with its worst rank and shard.
     """
     leaves, tree = jax.tree.flatten(args)
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)}
-    varied = {i: array for i, array in arrays.items() if _is_floating(array)}
-    fixed = {i: array for i, array in arrays.items() if i not in varied}
+    arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)}
+    varied = {index: array for index, array in arrays.items() if _is_floating(array)}
+    fixed = {index: array for index, array in arrays.items() if index not in varied}
     if not varied:
         raise ValueError("check_gradients got no floating-point array in args, so there is no gradient to check.")
     names = _leaf_names(fn, args)
@@ -45,25 +45,26 @@ def check_gradients(
     def step_of(function: Callable[..., Any]) -> Callable[..., dict[str, jax.Array]]:
         def step(varied: dict[int, jax.Array], fixed: dict[int, jax.Array]) -> dict[str, jax.Array]:
             def call(varied: dict[int, jax.Array]) -> dict[str, jax.Array]:
-                chosen = [(varied | fixed).get(i, leaf) for i, leaf in enumerate(leaves)]
-                output = function(*jax.tree.unflatten(tree, chosen))
+                traced = varied | fixed
+                arguments = jax.tree.unflatten(tree, [traced.get(index, leaf) for index, leaf in enumerate(leaves)])
+                output = function(*arguments)
                 return {f"output{jax.tree_util.keystr(path)}": y for path, y in jax.tree.leaves_with_path(output)}
 
             outputs, pull_back = jax.vjp(call, varied)
             keys = jax.random.split(jax.random.key(seed), len(outputs))
-            (grads,) = pull_back(
-                {name: _random_like(key, y) for key, (name, y) in zip(keys, outputs.items(), strict=True)}
-            )
-            return outputs | {f"d_{names[i]}": grad for i, grad in grads.items()}
+            cotangents = {name: _random_like(key, y) for key, (name, y) in zip(keys, outputs.items(), strict=True)}
+            (grads,) = pull_back(cotangents)
+            return outputs | {f"d_{names[index]}": grad for index, grad in grads.items()}
 
         return step
 
     with exact_float32():
         actual = jax.jit(step_of(fn))(varied, fixed)
         expected = jax.jit(step_of(reference))(varied, fixed)
-    shapes = [{name: y.shape for name, y in results.items()} for results in (actual, expected)]
-    if shapes[0] != shapes[1]:
-        raise AssertionError(f"fn gives the tensors {shapes[0]}, but the reference gives {shapes[1]}.")
+    actual_shapes = {name: y.shape for name, y in actual.items()}
+    expected_shapes = {name: y.shape for name, y in expected.items()}
+    if actual_shapes != expected_shapes:
+        raise AssertionError(f"fn gives the tensors {actual_shapes}, but the reference gives {expected_shapes}.")
     expected = {name: _placed_like(y, actual[name]) for name, y in expected.items()}
     if limit is None:
         limit = max(LIMITS.get(y.dtype.name, LIMITS["bfloat16"]) for y in actual.values() if _is_floating(y))
@@ -73,33 +74,34 @@ def check_gradients(
     return {comparison.tensor: comparison.error for comparison in comparisons}
 
 
-def _is_floating(array: Any) -> bool:
+def _is_floating(array: jax.Array | np.ndarray) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.floating))
 
 
-def _random_like(key: jax.Array, y: jax.Array) -> Any:
+def _random_like(key: jax.Array, y: jax.Array) -> jax.Array | np.ndarray:
     if not _is_floating(y):
         return np.zeros(y.shape, jax.dtypes.float0)
     sharding = jax.typeof(y).sharding
-    return jax.random.normal(key, y.shape, out_sharding=sharding if sharding.mesh.explicit_axes else None).astype(
-        y.dtype
-    )
+    out_sharding = sharding if sharding.mesh.explicit_axes else None
+    return jax.random.normal(key, y.shape, out_sharding=out_sharding).astype(y.dtype)
 
 
-def _placed_like(array: jax.Array, model: jax.Array) -> jax.Array:
-    return (
-        array if array.sharding.is_equivalent_to(model.sharding, array.ndim) else jax.device_put(array, model.sharding)
-    )
+def _placed_like(array: jax.Array, other: jax.Array) -> jax.Array:
+    if array.sharding.is_equivalent_to(other.sharding, array.ndim):
+        return array
+    return jax.device_put(array, other.sharding)
 
 
 def _leaf_names(fn: Callable[..., Any], args: Sequence[Any]) -> list[str]:
+    """Return a name for each leaf of `args`: that of its parameter in `fn`, followed by its path."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):
         parameters = []
-    named = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    return [
-        (named[i] if i < len(named) else f"arg{i}") + jax.tree_util.keystr(path)
-        for i, arg in enumerate(args)
-        for path, _ in jax.tree.leaves_with_path(arg)
-    ]
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    declared = [parameter.name for parameter in parameters if parameter.kind in positional]
+    names = []
+    for position, arg in enumerate(args):
+        name = declared[position] if position < len(declared) else f"arg{position}"
+        names += [name + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(arg)]
+    return names

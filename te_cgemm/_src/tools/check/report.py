@@ -1,6 +1,7 @@
 """One case of `te-cgemm check`, as JSON."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 from te_cgemm._src.core.choice import Choice, choice_to_json, label
@@ -10,18 +11,20 @@ Report = dict[str, Any]
 
 
 def case_report(name: str, choice: Choice, limit: float, comparisons: list[Comparison], problems: list[str]) -> Report:
-    failures = problems + [each.describe() for each in comparisons if not each.ok]
-    tensors = sorted(dict.fromkeys(each.tensor for each in comparisons), key=lambda tensor: tensor != "output")
-    by_tensor = {tensor: [each for each in comparisons if each.tensor == tensor] for tensor in tensors}
+    failures = problems + [comparison.describe() for comparison in comparisons if not comparison.ok]
+    by_tensor: defaultdict[str, list[Comparison]] = defaultdict(list)
+    for comparison in sorted(comparisons, key=lambda comparison: comparison.tensor != "output"):  # The output is first.
+        by_tensor[comparison.tensor].append(comparison)
+    errors = {tensor: _number(max(comparison.error for comparison in group)) for tensor, group in by_tensor.items()}
     return {
         "name": name,
         "backend": label(choice),
         **choice_to_json(choice),
         "ok": not failures,
         "limit": limit,
-        "errors": {name: _number(max(each.error for each in group)) for name, group in by_tensor.items()},
+        "errors": errors,
         "failures": failures,
-        "comparisons": [_as_json(each) for group in by_tensor.values() for each in group],
+        "comparisons": [_as_json(comparison) for group in by_tensor.values() for comparison in group],
     }
 
 
@@ -41,5 +44,5 @@ def _as_json(comparison: Comparison) -> Report:
 
 
 def _number(error: float) -> float | None:
-    """JSON has no infinity."""
+    """Return the error to three digits, or None if it is not finite, because JSON has no infinity."""
     return float(f"{error:.3g}") if math.isfinite(error) else None

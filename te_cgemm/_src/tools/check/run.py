@@ -51,7 +51,8 @@ def run_check(request: CheckRequest, begin: Callable[[str], None] = lambda step:
 
 def check_workload(workload: Workload, choices: Sequence[Choice]) -> Iterator[Report]:
     """Yield a case for each choice and each name among the workload's trials."""
-    limit, reference_limit = (FP8_ORACLE_LIMIT, FP8_LIMIT) if current_recipe() else (LIMITS[workload.dtype],) * 2
+    limit = FP8_ORACLE_LIMIT if current_recipe() else LIMITS[workload.dtype]
+    reference_limit = FP8_LIMIT if current_recipe() else limit
     trials = workload.trials()
     # The reference is the plain step. It is judged by the oracle too, so that a fault that both share cannot hide.
     reference = workload.step(collective=False) if any(trial.oracle is None for trial in trials) else None

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,6 +13,8 @@ from te_cgemm._src.tools.check.compare import Comparison, ShardStats, judge, mea
 
 
 def same_shard_of(expected: Mapping[str, jax.Array]) -> Pairing:
+    """Return the pairing of each shard with the expected array's shard on the same device."""
+
     def pair(name: str, shard: jax.Shard) -> tuple[np.ndarray, np.ndarray]:
         twin = next(other for other in expected[name].addressable_shards if other.device == shard.device)
         return np.asarray(shard.data), np.asarray(twin.data)
@@ -22,16 +25,14 @@ def same_shard_of(expected: Mapping[str, jax.Array]) -> Pairing:
 def compare_everywhere(
     results: Mapping[str, jax.Array], pairing: Pairing, subject: str, against: str, limit: float
 ) -> list[Comparison]:
-    """Every rank that holds a shard must call this, and gets the same answer."""
-    own = {
-        name: [
-            dataclasses.astuple(
-                measure(*pairing(name, shard), jax.process_index(), shard.device.id, _where(shard, array))
-            )
-            for shard in array.addressable_shards
-        ]
-        for name, array in results.items()
-    }
+    """Return a comparison for each result. Every rank that holds a shard must call this, and gets the same answer."""
+
+    def stats_of(name: str, shard: jax.Shard) -> tuple[Any, ...]:
+        actual, expected = pairing(name, shard)
+        stats = measure(actual, expected, jax.process_index(), shard.device.id, _where(shard, results[name]))
+        return dataclasses.astuple(stats)
+
+    own = {name: [stats_of(name, shard) for shard in array.addressable_shards] for name, array in results.items()}
     ranks = [own] if all(array.is_fully_addressable for array in results.values()) else all_gather("check", own)
     return [
         judge(name, subject, against, limit, [ShardStats(*stats) for rank in ranks for stats in rank[name]])

@@ -20,38 +20,46 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 
 def _add(command: Callable[..., int | None], **settings: bool) -> None:
-    """A command may take a dataclass of flags as one argument, and returns its exit status."""
-    own = inspect.signature(command).parameters
+    """Register a command, which returns its exit status.
+
+    It may take a dataclass of flags as one argument. Typer is then shown each of the fields as a flag.
+    """
+    parameters = inspect.signature(command).parameters
     groups: dict[str, Any] = {
-        name: each.annotation for name, each in own.items() if dataclasses.is_dataclass(each.annotation)
+        name: parameter.annotation
+        for name, parameter in parameters.items()
+        if dataclasses.is_dataclass(parameter.annotation)
     }
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
-    def spread(**given: Any) -> None:
+    def from_flags(**given: Any) -> None:
         terminal.request_json(given.get("as_json", False))
-        values = {name: _plain(value) for name, value in given.items()}
+        values = {name: _without_enums(value) for name, value in given.items()}
         for name, value in values.items():
             _require_sensible(name, value)
         for name, group in groups.items():
             values[name] = group(**{member: values.pop(member) for member in members[name]})
         raise typer.Exit(command(**values) or 0)
 
-    flags = [each for name, parameter in own.items() for each in members.get(name, {name: parameter}).values()]
-    spread.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flags])  # type: ignore[attr-defined]
-    app.command(command.__name__, help=command.__doc__, context_settings=settings)(spread)
+    flags: list[inspect.Parameter] = []
+    for name, parameter in parameters.items():
+        flags += members[name].values() if name in members else [parameter]
+    signature = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
+    from_flags.__signature__ = signature  # type: ignore[attr-defined]
+    app.command(command.__name__, help=command.__doc__, context_settings=settings)(from_flags)
 
 
 def _require_sensible(name: str, value: Any) -> None:
-    """NaN passes every range. A huge seed or time limit does no harm."""
+    """Refuse a huge number, and NaN, which passes Typer's ranges. A huge seed or time limit does no harm."""
     most = math.inf if name in ("seed", "timeout") else _LARGEST
     if isinstance(value, int | float) and not value <= most:
         raise UsageError(f"--{name.replace('_', '-')} is {value}: give a number of at most {min(most, _LARGEST):,}.")
 
 
-def _plain(value: Any) -> Any:
-    """A choice as a string, and repeated choices without their duplicates."""
-    if isinstance(value, list) and all(isinstance(each, enum.Enum) for each in value):
-        return [each.value for each in dict.fromkeys(value)]
+def _without_enums(value: Any) -> Any:
+    """Return a choice as a string, and repeated choices without their duplicates."""
+    if isinstance(value, list) and all(isinstance(choice, enum.Enum) for choice in value):
+        return [choice.value for choice in dict.fromkeys(value)]
     return value.value if isinstance(value, enum.Enum) else value
 
 

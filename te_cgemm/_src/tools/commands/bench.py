@@ -14,33 +14,38 @@ from te_cgemm._src.tools.request import SpeedRequest
 
 
 def bench(
-    request: SpeedRequest, own: BenchFlags, flags: job.JobFlags, as_json: Json = False, timeout: Timeout = 1800
+    request: SpeedRequest, options: BenchFlags, flags: job.JobFlags, as_json: Json = False, timeout: Timeout = 1800
 ) -> int:
     """Time the backends side by side, on layers or on a whole training step."""
-    own.require_suiting(request.model, request.quantize_recipe, flags.num_processes, flags.share_gpus)
-    outputs.require_writable(save=own.save, plot=own.plot)
-    if own.save and own.save.exists():
-        if not own.save.is_file():
-            raise UsageError(f"--save {own.save}: give a regular file, because the winners are added to those in it.")
-        winners.read(own.save)
+    options.require_suiting(request.model, request.quantize_recipe, flags.num_processes, flags.share_gpus)
+    outputs.require_writable(save=options.save, plot=options.plot)
+    if options.save and options.save.exists():
+        if not options.save.is_file():
+            raise UsageError(
+                f"--save {options.save}: give a regular file, because the winners are added to those in it."
+            )
+        winners.read(options.save)
 
     def memory(devices: int, platform: str) -> int:
-        return request.bytes_per_device(own.devices(devices, request.group_size), platform)
+        return request.bytes_per_device(options.devices(devices, request.group_size), platform)
 
     def run(begin: Callable[[str], None]) -> job.Report:
         from te_cgemm._src.tools.bench.run import run_bench
 
-        report = run_bench(request, own, begin, terminal.show_progress)
-        report["warnings"] += ["The ranks share a GPU, so these timings show nothing about overlap."] * flags.share_gpus
+        report = run_bench(request, options, begin, terminal.show_progress)
+        if flags.share_gpus:
+            report["warnings"].append("The ranks share a GPU, so these timings show nothing about overlap.")
         return report
 
     def draw(report: job.Report) -> None:
-        if own.plot:
+        if options.plot:
             bars = {tables.title_of(case): case["candidates"] for case in report["cases"]}
             heading = " ".join([f"Measured on {report['device']}.", *report["warnings"]])
-            with outputs.writing(own.plot, report):
-                own.plot.write_text(pictures.bars_to_svg(heading, bars), encoding="utf-8")
+            with outputs.writing(options.plot, report):
+                options.plot.write_text(pictures.bars_to_svg(heading, bars), encoding="utf-8")
 
-    agreed = spelled(request) | {"--backend": own.backend, "--rounds": own.rounds}
-    work = job.Task(agreed, timeout, memory, run, tables.show_bench, bool(request.model), draw=draw)
-    return job.execute(dataclasses.replace(flags, num_processes=1) if own.single_gpu else flags, work)
+    agreed = spelled(request) | {"--backend": options.backend, "--rounds": options.rounds}
+    task = job.Task(agreed, timeout, memory, run, tables.show_bench, suits_one_gpu=bool(request.model), draw=draw)
+    if options.single_gpu:
+        flags = dataclasses.replace(flags, num_processes=1)
+    return job.execute(flags, task)

@@ -38,5 +38,5 @@ def check(
         return any(status_of(name).checks_on_one_gpu for name in names if name != AUTO)
 
     agreed = spelled(request) | {Variable.REDUCE_IN_FLOAT32: Variable.REDUCE_IN_FLOAT32.is_on()}
-    work = job.Task(agreed, timeout, request.bytes_per_device, run, tables.show_check, shares_one_gpu=shares_one_gpu)
-    return job.execute(flags, work)
+    task = job.Task(agreed, timeout, request.bytes_per_device, run, tables.show_check, shares_one_gpu=shares_one_gpu)
+    return job.execute(flags, task)

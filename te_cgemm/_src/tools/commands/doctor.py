@@ -17,10 +17,12 @@ _PACKAGES = ("jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax", 
 
 def doctor(as_json: Json = False) -> None:
     """Show versions, devices and links, and which backends can run here."""
-    placement, visible = discover(), gpus.visible_gpus()
+    placement = discover()
+    visible = gpus.visible_gpus()
     if placement and placement.rank > 0:
         return
     installed = {name: version(name) for name in _PACKAGES if any(distributions(name=name))}
+    _, lacks_cuda = gpus.usable_gpus(None)
     report = {
         "ok": True,
         "versions": {"te_cgemm": te_cgemm.__version__, "python": platform.python_version(), **installed},
@@ -28,7 +30,7 @@ def doctor(as_json: Json = False) -> None:
         "gpus": gpus.describe() if visible else [],
         "nvlink": gpus.has_nvlink(),
         "backends": {name: _state(name) for name in backend_names()},
-        "warnings": [f"This JAX has no CUDA support. {gpus.INSTALL_CUDA}"] * gpus.usable_gpus(None)[1],
+        "warnings": [f"This JAX has no CUDA support. {gpus.INSTALL_CUDA}"] if lacks_cuda else [],
     }
     terminal.show(report, partial(tables.show_machine, visible=len(visible)))
 

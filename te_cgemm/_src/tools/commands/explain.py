@@ -17,7 +17,9 @@ from te_cgemm._src.tools.flags import Backend, Json, Target, Timeout, flag, spel
 from te_cgemm._src.tools.hlo import read_dump
 from te_cgemm._src.tools.request import SpeedRequest
 
-_MOST_BYTES, _MOST_DEVICES = 1 << 46, 1 << 14  # A step need not fit to be explained, but XLA's integers must hold it.
+# A step need not fit to be explained, but XLA's integers must hold it.
+_MOST_BYTES = 1 << 46
+_MOST_DEVICES = 1 << 14
 
 
 def _figure(text: str, least: float = 1e-6) -> Any:
@@ -26,7 +28,7 @@ def _figure(text: str, least: float = 1e-6) -> Any:
 
 @dataclass(frozen=True)
 class Figures:
-    """Each is the device's own unless it is given."""
+    """The flags that override the hardware's figures. Each is the device's own unless it is given."""
 
     tflops: Annotated[float | None, _figure("Of a large 16-bit GEMM.")] = None
     memory_gbps: Annotated[float | None, _figure("GB/s to the GPU's memory.")] = None
@@ -40,14 +42,19 @@ class Figures:
     network_sms: Annotated[int | None, _figure("The SMs that a transfer between hosts holds.", 0)] = None
 
     def over(self, usual: Hardware | None) -> Hardware | None:
-        given = {name: _FIELDS.get(name, (name, 1)) for name, value in vars(self).items() if value is not None}
+        """Return `usual` with the given figures in place of its own. If it is None, they amend the default ones."""
+        changes: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if value is not None:
+                field, unit = _FIELDS.get(name, (name, 1))
+                changes[field] = value * unit
         try:
-            changes = {field: getattr(self, name) * unit for name, (field, unit) in given.items()}
             return replace(usual or Hardware(), **changes) if changes else usual
         except ValueError as error:
             raise UsageError(str(error)) from None
 
 
+# The field of `Hardware` and the unit, for each flag that is not a field itself.
 _FIELDS: dict[str, tuple[str, float]] = {
     "tflops": ("flops", 1e12),
     "memory_gbps": ("memory_bandwidth", 1e9),
@@ -81,7 +88,7 @@ def explain(
     """Show which transfers are hidden behind which GEMMs. Every time is modelled from the compiled schedule."""
     if (hlo and (target or request.model or request.layer or request.config)) or (request.model and forward_only):
         raise UsageError("--hlo takes no --target, --model, --layer or --config, and --model takes no --forward-only.")
-    figures.over(None)
+    figures.over(None)  # This refuses impossible figures before any rank starts.
     outputs.require_writable(timeline=timeline, trace=trace)
     Variable.BACKEND.write(backend or Variable.BACKEND.read())
 
@@ -115,19 +122,23 @@ def explain(
                     path.write_text(to_text(pictures.panels(report, report.get("plain"))), encoding="utf-8")
 
     def memory(devices: int, platform: str) -> int:
-        if (needed := request.bytes_per_device(devices, platform)) > _MOST_BYTES:
+        needed = request.bytes_per_device(devices, platform)
+        if needed > _MOST_BYTES:
             raise UsageError(f"This needs about {needed >> 40:,} TiB on each device. Lower the flags under Sizes.")
         return 0  # Nothing is run.
 
-    work = job.Task(
-        spelled(request), timeout, memory, run, partial(tables.show_explanation, details=details), draw=draw
-    )
-    if (hlo or target) and (placement := discover()) and placement.rank > 0:
-        return 0
-    module, count = hlo and read_dump(hlo), flags.num_processes or 8
+    show_table = partial(tables.show_explanation, details=details)
+    task = job.Task(spelled(request), timeout, memory, run, show_table, draw=draw)
+    needs_ranks = not (hlo or target)
+    if not needs_ranks:
+        placement = discover()
+        if placement and placement.rank > 0:  # Under a launcher, rank 0 does it alone.
+            return 0
+    module = read_dump(hlo) if hlo else None
+    count = flags.num_processes or 8
     if target:
         if count > _MOST_DEVICES:
             raise UsageError(f"-n is {count}: give at most {_MOST_DEVICES} devices to compile for.")
         memory(count, "gpu")
         Variable.PLATFORMS.write("cpu")
-    return work.show(job.run_guarded(work)) if hlo or target else job.execute(flags, work)
+    return job.execute(flags, task) if needs_ranks else task.show(job.run_guarded(task))

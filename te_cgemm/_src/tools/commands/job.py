@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
@@ -35,7 +36,7 @@ _BYTES_PER_PROCESS = 300 << 20
 
 @dataclass(frozen=True)
 class RankFlags:
-    """Those that `run` has too."""
+    """The flags of a job that `te-cgemm run` has too."""
 
     coordinator_address: Annotated[str | None, flag("Where rank 0 listens.", panel="Job", metavar="HOST:PORT")] = None
     num_devices_per_process: Annotated[int | None, flag("Devices for each rank.", panel="Job", min=1)] = None
@@ -60,6 +61,8 @@ class JobFlags(RankFlags):
 
 @dataclass(frozen=True)
 class Task:
+    """What a command does on every rank, and how its report is shown."""
+
     agreed: Mapping[str, Any]  # What all ranks must have been asked alike.
     timeout: float
     bytes_per_device: Callable[[int, str], int]  # From the device count and platform. Raises if they do not suit.
@@ -70,35 +73,37 @@ class Task:
     draw: Callable[[Report], None] = lambda report: None
 
     def show(self, report: Report) -> int:
-        """Returns the exit status."""
+        """Write the pictures, print the report, and return the exit status."""
         self.draw(report)
         unwritten = report.get("unwritten", ())
         terminal.show(report | {"ok": report["ok"] and not unwritten}, lambda _, console: self.table(report, console))
         for line in unwritten:
             terminal.say(line)
-        return WRONG if not report["ok"] else BROKEN if unwritten else PASSED
+        if not report["ok"]:
+            return WRONG
+        return BROKEN if unwritten else PASSED
 
 
-def execute(flags: JobFlags, work: Task) -> int:
-    """The command's exit status."""
+def execute(flags: JobFlags, task: Task) -> int:
+    """Run the task on every rank, and return the command's exit status."""
     placement = discover(flags.coordinator_address, flags.num_processes, flags.process_id)
     if placement is None:
         if flags.num_processes is None:
             peers.refuse_to_go_on_alone(f"{peers.HOW_TO_JOIN} To start ranks on this host, pass --num-processes.")
-        return _start_ranks(flags, work)
+        return _start_ranks(flags, task)
     if placement.rank > 0:
         terminal.request_json(False)
-    return _be_a_rank(placement, flags, work)
+    return _be_a_rank(placement, flags, task)
 
 
 def _choose_platform(flags: JobFlags, refuse_one_gpu: bool) -> tuple[Platform, list[str], list[str]]:
-    """The platform, its GPUs, and warnings for the result."""
+    """Return the platform, its GPUs, and warnings for the result."""
     if flags.platform == "cpu" or (flags.platform is None and not gpus.allows_gpus(Variable.PLATFORMS.read())):
         return "cpu", [], []
     if flags.platform == "gpu" or flags.share_gpus:
         return "gpu", gpus.require_gpus(), []
-    visible, unusable = gpus.usable_gpus(None)
-    if unusable:
+    visible, lacks_cuda = gpus.usable_gpus(None)
+    if lacks_cuda:
         reason = "this machine has GPUs, but its JAX has no CUDA support"
         return "cpu", [], [f"Only CPUs were used: {reason}. {gpus.INSTALL_CUDA}"]
     if len(visible) == 1 and refuse_one_gpu:
@@ -106,54 +111,66 @@ def _choose_platform(flags: JobFlags, refuse_one_gpu: bool) -> tuple[Platform, l
     return ("gpu" if visible else "cpu"), visible, []
 
 
-def _start_ranks(flags: JobFlags, work: Task) -> int:
+def _start_ranks(flags: JobFlags, task: Task) -> int:
     if flags.local_device_ids is not None:
         raise UsageError("--local-device-ids is for one rank, with --process-id. Use CUDA_VISIBLE_DEVICES instead.")
-    refuse_one_gpu = flags.num_processes != 1 and not work.suits_one_gpu
-    if refuse_one_gpu and len(_choose_platform(flags, False)[1]) == 1 and work.shares_one_gpu():
-        flags = replace(flags, share_gpus=True)
+    refuse_one_gpu = flags.num_processes != 1 and not task.suits_one_gpu
+    if refuse_one_gpu:
+        _, visible, _ = _choose_platform(flags, refuse_one_gpu=False)
+        if len(visible) == 1 and task.shares_one_gpu():
+            flags = replace(flags, share_gpus=True)
     platform, visible, warnings = _choose_platform(flags, refuse_one_gpu)
-    each = flags.num_devices_per_process or 1
-    count = flags.num_processes or max(1, (len(visible) if visible and not flags.share_gpus else _CPU_RANKS) // each)
+    devices_per_rank = flags.num_devices_per_process or 1
+    default_devices = len(visible) if visible and not flags.share_gpus else _CPU_RANKS
+    count = flags.num_processes or max(1, default_devices // devices_per_rank)
+    devices = count * devices_per_rank
     if visible:
-        gpus.assign([gpus.Claim("this host", visible, each, share=flags.share_gpus)] * count)
-    _require_memory(work.bytes_per_device(count * each, platform), count, each, platform, len(visible))
-    on = f"{min(len(visible), count * each)} GPU(s)" if visible else "CPU"
-    terminal.say(f"starting {count} process(es) on {on}, on loopback only")
-    env = replace(flags, platform=platform, num_devices_per_process=each).environment()
+        gpus.assign([gpus.Claim("this host", visible, devices_per_rank, share=flags.share_gpus)] * count)
+    _require_memory(task.bytes_per_device(devices, platform), count, devices_per_rank, platform, len(visible))
+    where = f"{min(len(visible), devices)} GPU(s)" if visible else "CPU"
+    terminal.say(f"starting {count} process(es) on {where}, on loopback only")
+    env = replace(flags, platform=platform, num_devices_per_process=devices_per_rank).environment()
     env |= {Variable.REPORT_FILE: "report", Variable.INTERACTIVE: str(int(sys.stderr.isatty()))}
     # At exit JAX warns of every connection that closes.
     env[Variable.LOG_LEVEL] = Variable.LOG_LEVEL.read() or "2"
     with contextlib.ExitStack() as held:
-        config, saved = (_for_all_ranks(path, held) for path in (work.agreed.get("--config"), Variable.WINNERS.read()))
-        command = helper_command("te_cgemm", *sys.argv[1:], *([f"--config={config}"] if config else []))
-        env |= {Variable.WINNERS: saved} if saved else {}
-        ranks = held.enter_context(Ranks(Launch(command, count, env, stdout_fd=2)))
-        outcome, path = Supervisor(ranks).wait(), ranks.folder / "report"
+        config = _for_all_ranks(task.agreed.get("--config"), held)
+        saved_winners = _for_all_ranks(Variable.WINNERS.read(), held)
+        arguments = sys.argv[1:]
+        if config:
+            arguments.append(f"--config={config}")
+        if saved_winners:
+            env[Variable.WINNERS] = saved_winners
+        ranks = held.enter_context(Ranks(Launch(helper_command("te_cgemm", *arguments), count, env, stdout_fd=2)))
+        outcome = Supervisor(ranks).wait()
+        path = ranks.folder / "report"
         report = json.loads(path.read_text(encoding="utf-8")) if outcome.status == PASSED else None
     if report is None:
         interrupted = outcome.status > 128 and outcome.rank is None
         return terminal.fail(outcome.message, outcome.status if interrupted or outcome.status == USAGE else BROKEN)
-    return work.show(report | {"warnings": warnings + report["warnings"]})
+    return task.show(report | {"warnings": warnings + report["warnings"]})
 
 
 def _for_all_ranks(path: str | None, held: contextlib.ExitStack) -> str | None:
-    """A pipe can be read by one process only, so the ranks get a copy of what it held."""
+    """Return a path that every rank can read. Only one process can read a pipe, so what it holds is copied."""
     if not path or not files.is_stream(Path(path)):
         return path
-    if (data := files.read_bytes(Path(path), winners.MOST_BYTES)) is None:
+    data = files.read_bytes(Path(path), winners.MOST_BYTES)
+    if data is None:
         raise UsageError(f"{path} holds more than {winners.MOST_BYTES >> 20} MiB. Check that it is the right file.")
     copy = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="te_cgemm-")), "piped")
     copy.write_bytes(data)
     return str(copy)
 
 
-def _require_memory(device_bytes: int, count: int, each: int, platform: str, gpu_count: int) -> None:
+def _require_memory(device_bytes: int, count: int, devices_per_rank: int, platform: str, gpu_count: int) -> None:
     on_gpus = platform == "gpu"
-    on_host = count * (_BYTES_PER_PROCESS + (0 if on_gpus else each * device_bytes))
+    on_host = count * (_BYTES_PER_PROCESS + (0 if on_gpus else devices_per_rank * device_bytes))
     demands = [("this host's", on_host, psutil.virtual_memory().total)]
-    if on_gpus and (capacity := gpus.smallest_gpu_bytes()):
-        demands.append(("a GPU's", device_bytes * -(-count * each // gpu_count), capacity))
+    gpu_bytes = gpus.smallest_gpu_bytes() if on_gpus else None
+    if gpu_bytes:
+        devices_per_gpu = math.ceil(count * devices_per_rank / gpu_count)
+        demands.append(("a GPU's", device_bytes * devices_per_gpu, gpu_bytes))
     for whose, needed, capacity in demands:
         if needed > capacity:
             raise UsageError(
@@ -162,13 +179,14 @@ def _require_memory(device_bytes: int, count: int, each: int, platform: str, gpu
             )
 
 
-def _be_a_rank(placement: Placement, flags: JobFlags, work: Task) -> int:
+def _be_a_rank(placement: Placement, flags: JobFlags, task: Task) -> int:
     platform, visible, warnings = _choose_platform(flags, refuse_one_gpu=False)
     ids = gpus.parse_device_ids(flags.local_device_ids)
-    each = flags.num_devices_per_process or int(Variable.DEVICES_PER_PROCESS.read() or 0) or len(ids or ())
-    if each or len(visible) <= 1:  # Otherwise the hub decides how many GPUs each rank takes.
-        own = each or 1
-        _require_memory(work.bytes_per_device(placement.size * own, platform), 1, own, platform, own)
+    asked_devices = flags.num_devices_per_process or int(Variable.DEVICES_PER_PROCESS.read() or 0) or len(ids or ())
+    if asked_devices or len(visible) <= 1:  # Otherwise the hub decides how many GPUs each rank takes.
+        own_devices = asked_devices or 1
+        device_bytes = task.bytes_per_device(placement.size * own_devices, platform)
+        _require_memory(device_bytes, 1, own_devices, platform, own_devices)
     terminal.reserve_stdout()
     for name, value in replace(flags, platform=platform).environment().items():
         Variable(name).write(value)
@@ -178,32 +196,35 @@ def _be_a_rank(placement: Placement, flags: JobFlags, work: Task) -> int:
     guard = None
     if placement.size > 1:
         join.end_on_sigterm()
-        guard = join.join(placement, ids, each or None, work.timeout, work.agreed, terminal.json_fd())
+        guard = join.join(placement, ids, asked_devices or None, task.timeout, task.agreed, terminal.json_fd())
     else:
         peers.run_alone()
-        devices.take_alone(ids, each or None)
-    report = run_guarded(work, guard, placement.rank)
+        devices.take_alone(ids, asked_devices or None)
+    report = run_guarded(task, guard, placement.rank)
     report["warnings"] = warnings + report.get("warnings", [])
-    for_parent = Variable.REPORT_FILE.read() if placement.launcher == OWN_LAUNCHER else None
-    status = PASSED if report["ok"] or for_parent else WRONG
-    if placement.rank == 0 and for_parent:
-        Path(str(Variable.JOB_DIR.read()), for_parent).write_text(json.dumps(report), encoding="utf-8")
+    # A rank of `_start_ranks` leaves it to that process to show the report and to decide the exit status.
+    report_file = Variable.REPORT_FILE.read() if placement.launcher == OWN_LAUNCHER else None
+    status = PASSED if report["ok"] or report_file else WRONG
+    if placement.rank == 0 and report_file:
+        Path(str(Variable.JOB_DIR.read()), report_file).write_text(json.dumps(report), encoding="utf-8")
     elif placement.rank == 0:
-        status = work.show(report)
+        status = task.show(report)
     if guard:
         guard.leave()
     return status
 
 
-def run_guarded(work: Task, guard: "Guard | None" = None, rank: int = 0) -> Report:
+def run_guarded(task: Task, guard: "Guard | None" = None, rank: int = 0) -> Report:
+    """Run the task with a deadline for each step. Any error becomes a `UsageError` or a `JobError`."""
+
     def begin(step: str) -> None:
         if rank == 0:
             terminal.say(step)
         if guard:
-            guard.set_deadline(work.timeout, f"Timed out after {work.timeout:g} s in {step}")
+            guard.set_deadline(task.timeout, f"Timed out after {task.timeout:g} s in {step}")
 
     try:
-        return work.run(begin)
+        return task.run(begin)
     except Exception as error:
         is_too_large = isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED")
         if is_too_large or isinstance(error, UsageError | NotImplementedError):

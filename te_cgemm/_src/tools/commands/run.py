@@ -24,7 +24,7 @@ _BYTES_PER_PYTHON = 20 << 20
 
 
 def _like_torchrun(text: str, *names: str, **settings: Any) -> Any:
-    """With dashes or with underscores."""
+    """Return a flag that may be spelled with dashes or with underscores."""
     spellings = dict.fromkeys([*names, *(name[:2] + name[2:].replace("-", "_") for name in names)])
     return flag(text, *spellings, **settings)
 
@@ -60,18 +60,21 @@ def run(
         raise UsageError(f"No such option: {command[0]}. See te-cgemm run --help.")
     if not module and not os.path.exists(command[0]):
         raise UsageError(f"There is no script {command[0]}. Give its path, or -m and a module's name.")
-    python = [sys.executable, *["-m"] * module, *command]
-    address, env = _address(flags.coordinator_address, master_addr, master_port), flags.environment()
+    python = [sys.executable, "-m", *command] if module else [sys.executable, *command]
+    address = _address(flags.coordinator_address, master_addr, master_port)
+    env = flags.environment()
     outer = discover() or discover(num_processes=nnodes)  # A pod may know its index, and not how many there are.
-    if outer and outer.size > 1 and nnodes == 1:
+    if outer and outer.size > 1 and nnodes == 1:  # A launcher has started the ranks, so this process becomes one.
         if count not in (None, str(outer.size)):
             raise UsageError(
                 f"-n is {count}, but {outer.launcher} started {outer.size} ranks. Drop -n, or pass --nnodes."
             )
-        env |= {Variable.COORDINATOR_ADDRESS: str(address)} if address else {}
+        if address:
+            env[Variable.COORDINATOR_ADDRESS] = str(address)
         os.execve(sys.executable, python, environment.whole() | env | {Variable.GRACE: str(grace_period)})
     if outer and outer.size == nnodes > 1:  # One launcher task for each host, as under `srun --ntasks-per-node 1`.
-        node_rank = outer.rank if node_rank is None else node_rank
+        if node_rank is None:
+            node_rank = outer.rank
         address = address or outer.address
         env[Variable.JOB_ID] = outer.job
     if nnodes == 1 and not outer:
@@ -80,7 +83,7 @@ def run(
         raise UsageError(f"--nnodes {nnodes} needs --node-rank, and --master-addr with the host of node 0.")
     if (node_rank or 0) >= nnodes:
         raise UsageError(f"--node-rank is {node_rank}: with --nnodes {nnodes}, give one from 0 to {nnodes - 1}.")
-    ranks_here = _count(count, flags.platform, flags.share_gpus, flags.num_devices_per_process or 1)
+    ranks_here = _ranks_on_this_host(count, flags.platform, flags.share_gpus, flags.num_devices_per_process or 1)
     launch = Launch(python, ranks_here, env, nnodes, node_rank or 0, address, timeout, log_dir, grace=grace_period)
     with Ranks(launch) as ranks:
         outcome = Supervisor(ranks).wait()
@@ -95,7 +98,8 @@ def _address(coordinator: str | None, host: str | None, port: int | None) -> Add
     if coordinator is not None:
         address = Address.parse("--coordinator-address", coordinator)
     elif host is not None or port is not None:
-        joined = str(Address((host or "").strip("[]") or rendezvous.loopback(), 29500 if port is None else port))
+        bare_host = (host or "").strip("[]") or rendezvous.loopback()
+        joined = str(Address(bare_host, 29500 if port is None else port))
         address = Address.parse("--master-addr with --master-port", joined)
     elif named := Variable.COORDINATOR_ADDRESS.read():
         address = Address.parse(Variable.COORDINATOR_ADDRESS, named)
@@ -105,14 +109,14 @@ def _address(coordinator: str | None, host: str | None, port: int | None) -> Add
     return address
 
 
-def _count(asked: str | None, platform: str | None, share_gpus: bool, devices: int) -> int:
-    visible, unusable = gpus.usable_gpus(platform or Variable.PLATFORMS.read())
+def _ranks_on_this_host(asked: str | None, platform: str | None, share_gpus: bool, devices_per_rank: int) -> int:
+    visible, lacks_cuda = gpus.usable_gpus(platform or Variable.PLATFORMS.read())
     if platform == "gpu":
         gpus.require_gpus()
-    elif unusable:
+    elif lacks_cuda:
         terminal.say(f"WARNING: the ranks run on CPU, because this JAX has no CUDA support. {gpus.INSTALL_CUDA}")
     if asked in (None, "gpu", "auto") and visible:
-        count = max(1, len(visible) // devices)
+        count = max(1, len(visible) // devices_per_rank)
     elif asked in ("cpu", "auto"):
         count = os.cpu_count() or 1
     elif asked and asked.isdecimal() and int(asked) > 0:
@@ -124,5 +128,5 @@ def _count(asked: str | None, platform: str | None, share_gpus: bool, devices: i
     if count * _BYTES_PER_PYTHON > psutil.virtual_memory().total:
         raise UsageError(f"-n is {count}: this host's memory cannot hold so many processes. Give fewer.")
     if visible:
-        gpus.assign([gpus.Claim("this host", visible, devices, share=share_gpus)] * count)
+        gpus.assign([gpus.Claim("this host", visible, devices_per_rank, share=share_gpus)] * count)
     return count

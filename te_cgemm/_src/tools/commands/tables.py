@@ -1,4 +1,4 @@
-"""The commands' reports, for people."""
+"""Printing the commands' reports as tables."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +13,7 @@ from te_cgemm._src.tools.explain import table as explanation_table
 
 Report = dict[str, Any]
 _ROLES = {"data": "DP", "expert": "EP", "tensor_sequence": "TPSP"}
+# The heading and the format of each figure in a row of `bench`.
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("median us", lambda value: f"{value * 1e6:,.0f}"),
     "spread": ("IQR", lambda value: f"{value * 1e6:,.0f}"),
@@ -31,32 +32,39 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 def show_check(report: Report, console: Console) -> None:
-    mesh, sizes = " x ".join(f"{_ROLES[axis]}{size}" for axis, size in report["mesh"].items()), report["sizes"]
+    mesh = " x ".join(f"{_ROLES[axis]}{size}" for axis, size in report["mesh"].items())
+    sizes = report["sizes"]
     console.print(f"{report['processes']} process(es) on {report['device']}, {mesh}, JAX {report['jax']}")
     console.print(
         f"batch {sizes['batch']}, sequence {sizes['sequence']}, hidden {sizes['hidden_in']} -> {sizes['hidden_out']}; "
         f"the oracle checks {report['oracle_tokens']} of {sizes['batch'] * sizes['sequence']} tokens"
     )
-    table = Table("case", "backend", "tensor", "error", "limit", "", box=box.SIMPLE_HEAD)
-    for case in report["cases"]:
-        errors = case["errors"]
-        if case["ok"] and len({name for pair in case["backends"] for name in pair}) > 1:  # There are many of these.
-            errors = {f"worst of {len(errors)}": max(errors.values())}
-        for row, (tensor, error) in enumerate(errors.items()):
-            ok = all(each["ok"] for each in case["comparisons"] if each["tensor"] == tensor)
-            heading = ("", "") if row else (case["name"], case["backend"])
-            figures = ("not finite" if error is None else f"{error:.1e}", f"{case['limit']:.1e}")
-            table.add_row(*heading, tensor, *figures, "ok" if ok else "WRONG", style=None if ok else "bold red")
-    console.print(table)
+    console.print(_errors_table(report["cases"]))
     for case in report["cases"]:
         for failure in case["failures"]:
             console.print(f"{case['name']}: {failure}", style="red", soft_wrap=True)
-    for backend, peers in {name: kind for case in report["cases"] for name, kind in case["peers"].items()}.items():
+    peers_by_backend = {backend: peers for case in report["cases"] for backend, peers in case["peers"].items()}
+    for backend, peers in peers_by_backend.items():
         console.print(f"The backend {backend} ran on {peers} peers.")
     passed = sum(case["ok"] for case in report["cases"])
     verdict = f"{'PASSED' if report['ok'] else 'FAILED'}: {passed} of {len(report['cases'])} cases are right"
     console.print(f"{verdict} on {report['platform'].upper()}.", style="bold green" if report["ok"] else "bold red")
     _show_notes(report, console)
+
+
+def _errors_table(cases: list[Report]) -> Table:
+    table = Table("case", "backend", "tensor", "error", "limit", "", box=box.SIMPLE_HEAD)
+    for case in cases:
+        errors = case["errors"]
+        mixes_backends = len({name for pair in case["backends"] for name in pair}) > 1
+        if case["ok"] and mixes_backends:  # There are many such cases, so each gets one row.
+            errors = {f"worst of {len(errors)}": max(errors.values())}
+        for row, (tensor, error) in enumerate(errors.items()):
+            ok = all(comparison["ok"] for comparison in case["comparisons"] if comparison["tensor"] == tensor)
+            heading = (case["name"], case["backend"]) if row == 0 else ("", "")
+            figures = ("not finite" if error is None else f"{error:.1e}", f"{case['limit']:.1e}")
+            table.add_row(*heading, tensor, *figures, "ok" if ok else "WRONG", style=None if ok else "bold red")
+    return table
 
 
 def show_explanation(report: Report, console: Console, details: bool) -> None:
@@ -70,17 +78,14 @@ def show_explanation(report: Report, console: Console, details: bool) -> None:
 
 def show_bench(report: Report, console: Console) -> None:
     mesh = " x ".join(f"{axis} {size}" for axis, size in report["mesh"].items())
-    scope = (
-        "one rank's share, with no other rank" if report["transfers_left_out"] else f"{report['processes']} process(es)"
-    )
+    if report["transfers_left_out"]:
+        scope = "one rank's share, with no other rank"
+    else:
+        scope = f"{report['processes']} process(es)"
     console.print(f"Measured on {report['device']}, {scope}, {mesh}, JAX {report['jax']}")
     for case in report["cases"]:
-        keys = [key for key in _COLUMNS if any(row.get(key) is not None for row in case["candidates"])]
         console.print(f"\n{title_of(case)}", style="bold")
-        table = Table("", *(_COLUMNS[key][0] for key in keys), box=box.SIMPLE_HEAD, show_edge=False)
-        for row in case["candidates"]:
-            table.add_row(row["name"], *("" if row.get(key) is None else _COLUMNS[key][1](row[key]) for key in keys))
-        console.print(table)
+        console.print(_timings_table(case["candidates"]))
         for row in case["candidates"]:
             if "skipped" in row:
                 console.print(f"{row['name']} {row['skipped']}", soft_wrap=True)
@@ -91,6 +96,15 @@ def show_bench(report: Report, console: Console) -> None:
     if "saved" in report:
         console.print(f"\nSaved. For auto to follow it, set {Variable.WINNERS}={report['saved']} on every rank.")
     _show_notes(report, console)
+
+
+def _timings_table(rows: list[Report]) -> Table:
+    columns = {key: column for key, column in _COLUMNS.items() if any(row.get(key) is not None for row in rows)}
+    table = Table("", *(heading for heading, _ in columns.values()), box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        cells = ["" if row.get(key) is None else to_text(row[key]) for key, (_, to_text) in columns.items()]
+        table.add_row(row["name"], *cells)
+    return table
 
 
 def show_machine(report: Report, console: Console, visible: int) -> None:
@@ -110,4 +124,5 @@ def _show_notes(report: Report, console: Console) -> None:
 
 
 def title_of(case: Report) -> str:
-    return f"{case['name']}, {case['pass']}: {', '.join(f'{name} {size}' for name, size in case['sizes'].items())}"
+    sizes = ", ".join(f"{name} {size}" for name, size in case["sizes"].items())
+    return f"{case['name']}, {case['pass']}: {sizes}"

@@ -34,7 +34,7 @@ def reserve_stdout() -> None:
 
 
 def show_progress(done: int, total: int) -> None:
-    """A bar of plain text, which survives the pipe from a rank to its launcher."""
+    """Draw a bar of plain text, which survives the pipe from a rank to its launcher."""
     if sys.stderr.isatty() or Variable.INTERACTIVE.is_on():
         bar = f"[{'#' * (30 * done // total):30}] {done}/{total}"
         print(bar, end="\r" if done < total else "\n", file=sys.stderr, flush=True)

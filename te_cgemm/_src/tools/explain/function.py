@@ -4,11 +4,13 @@ import contextlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
+from jax.stages import Compiled, Lowered
 
 from te_cgemm._src.compat.compiling import cudnn_attention_without_cudnn, options_of
 from te_cgemm._src.compat.meshes import ambient_mesh
@@ -16,6 +18,7 @@ from te_cgemm._src.config.contexts import collectives_off
 from te_cgemm._src.config.xla import tunings_for_plain
 from te_cgemm._src.core.call import NO_COLLECTIVE
 from te_cgemm._src.core.decisions import recording_decisions
+from te_cgemm._src.core.mesh import AnyMesh
 from te_cgemm._src.hardware.figures import Hardware
 from te_cgemm._src.hardware.known import hardware_of, kind_of
 from te_cgemm._src.hardware.specs import TARGETS
@@ -59,7 +62,7 @@ def explain(
             f"target={target!r}: pass {' or '.join(map(json.dumps, TARGETS))}, or None for the devices at hand."
         )
     shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(args)]
-    mesh = next((each.mesh for each in shardings if isinstance(each, NamedSharding)), ambient_mesh())
+    mesh = next((sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)), ambient_mesh())
     with contextlib.ExitStack() as contexts:
         if target:
             if mesh is None:
@@ -68,65 +71,76 @@ def explain(
                 )
             grid = np.array(stand_in_devices(target, mesh.size)).reshape(mesh.axis_sizes)
             mesh = Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
-            args = jax.tree.map(lambda leaf: _moved(leaf, mesh), args)
+            args = jax.tree.map(partial(_abstract_on, mesh), args)
             contexts.enter_context(jax.set_mesh(None))
         if isinstance(mesh, Mesh) and (target or ambient_mesh() is None):
             contexts.enter_context(compiling_for(mesh))
         offline = isinstance(mesh, Mesh) and is_stand_in(mesh.devices.flat[0])
-        needed = contexts.enter_context(cudnn_attention_without_cudnn()) if offline else {}
+        offline_options = contexts.enter_context(cudnn_attention_without_cudnn()) if offline else {}
         jitted: Any = fn if hasattr(fn, "lower") else jax.jit(fn)
-        kind = kind_of(mesh)
-        figures, on_gpus = hardware or hardware_of(kind), "NVIDIA" in kind
-        pricing = _Pricing(
-            figures or Hardware(), mesh, needed | dict(compiler_options or {}), offline, profile_guided and on_gpus
-        )
+        device_kind = kind_of(mesh)
+        on_gpus = "NVIDIA" in device_kind
+        figures = hardware or hardware_of(device_kind)
+        options = offline_options | dict(compiler_options or {})
+        pricing = _Pricing(figures or Hardware(), mesh, options, offline, profile_guided and on_gpus)
+
         with recording_decisions() as decisions:
-            ours = pricing.of(_lowered(jitted, args, target), {})
-        chosen = [one.to_json() for one in dict.fromkeys(decisions) if one.product.collective != NO_COLLECTIVE]
-        ours = replace(ours, decisions=chosen, unknown_device="" if figures or kind == "cpu" else kind)
-        if not chosen:
+            ours = pricing.fastest(_lower(jitted, args, target), {})
+        collective_layers = [
+            decision.to_json() for decision in dict.fromkeys(decisions) if decision.product.collective != NO_COLLECTIVE
+        ]
+        unknown_device = "" if figures or device_kind == "cpu" else device_kind
+        ours = replace(ours, decisions=collective_layers, unknown_device=unknown_device)
+        if not collective_layers:
             return ours
-        with collectives_off(True), recording_decisions():  # Layers take their names while that lasts.
-            lowered = _lowered(jitted, args, target)
+
+        with collectives_off(True), recording_decisions():  # Layers take their names while decisions are recorded.
+            lowered = _lower(jitted, args, target)
         tunings = tunings_for_plain("stablehlo.while" in lowered.as_text()) if tune_plain and on_gpus else []
-        plain = [pricing.of(lowered, each) for each in ({}, *tunings)]
-        return replace(ours, plain=min(plain, key=lambda each: each.seconds))
+        plain_steps = [pricing.fastest(lowered, tuning) for tuning in ({}, *tunings)]
+        return replace(ours, plain=min(plain_steps, key=lambda explanation: explanation.seconds))
 
 
 @dataclass(frozen=True)
 class _Pricing:
+    """The settings with which both steps are compiled and priced."""
+
     hardware: Hardware
-    mesh: Any
+    mesh: AnyMesh | None
     options: Mapping[str, Any]
-    offline: bool
+    offline: bool  # Whether the mesh has stand-in devices.
     profile_guided: bool
 
-    def of(self, lowered: Any, tuning: Mapping[str, Any]) -> Explanation:
-        """`tuning` gives way to the user's own options."""
+    def fastest(self, lowered: Lowered, tuning: Mapping[str, Any]) -> Explanation:
+        """Return the fastest schedule under the XLA options `tuning`, which give way to the user's own."""
         options = {**tuning, **self.options}
-        found = [self._compiled(lowered, options)]
+        schedules = [self._compile_and_price(lowered, options)]
         if self.profile_guided:
             # The scheduler knows a collective by the name of its start, which one without overlap would lose.
-            named = self._compiled(lowered, options | {"xla_disable_hlo_passes": _MAKES_SYNCHRONOUS})
-            found.append(self._compiled(lowered, options | {"fdo_profile": _profile_of(named)} | _LENIENT))
-        return replace(min(found, key=lambda each: each.seconds), added_options=tuning)
+            all_async = self._compile_and_price(lowered, options | {"xla_disable_hlo_passes": _MAKES_SYNCHRONOUS})
+            guided_options = options | {"fdo_profile": _profile_of(all_async)} | _LENIENT
+            schedules.append(self._compile_and_price(lowered, guided_options))
+        return replace(min(schedules, key=lambda explanation: explanation.seconds), added_options=tuning)
 
-    def _compiled(self, lowered: Any, options: dict[str, Any]) -> Explanation:
-        compiled, mesh = lowered.compile(options or None), self.mesh
-        processes = [device.process_index for device in mesh.devices.flat] if isinstance(mesh, Mesh) else []
-        module = hlo.parse(compiled.as_text().splitlines())
-        shape = dict(mesh.shape) if mesh else {}
-        timeline = simulate(module, self.hardware, shape, processes, options_of(lowered) | options)
-        device_bytes = memory_bytes(mesh.devices.flat[0] if self.offline else None)
+    def _compile_and_price(self, lowered: Lowered, options: dict[str, Any]) -> Explanation:
+        mesh = self.mesh
+        compiled = lowered.compile(options or None)
+        devices = list(mesh.devices.flat) if isinstance(mesh, Mesh) else []
+        processes = [device.process_index for device in devices]
+        module = hlo.parse((compiled.as_text() or "").splitlines())
+        mesh_shape = dict(mesh.shape) if mesh else {}
+        timeline = simulate(module, self.hardware, mesh_shape, processes, options_of(lowered) | options)
+        device_bytes = memory_bytes(devices[0] if self.offline else None)
         return Explanation(timeline, self.hardware, memory_of(compiled), device_bytes=device_bytes)
 
 
 def _profile_of(explanation: Explanation) -> bytes:
-    spans = (each for each in explanation.timeline.spans if each.kind != "loop")
-    return "".join(f'costs {{ name: "{each.name}" cost_us: {each.seconds * 1e6:.1f} }}\n' for each in spans).encode()
+    """Return the modelled times as a profile for XLA's latency estimator."""
+    spans = (span for span in explanation.timeline.spans if span.kind != "loop")
+    return "".join(f'costs {{ name: "{span.name}" cost_us: {span.seconds * 1e6:.1f} }}\n' for span in spans).encode()
 
 
-def _lowered(jitted: Any, args: Any, target: str | None) -> Any:
+def _lower(jitted: jax.stages.Wrapped, args: tuple[Any, ...], target: str | None) -> Lowered:
     try:
         return jitted.lower(*args)
     except ValueError as error:
@@ -138,13 +152,14 @@ def _lowered(jitted: Any, args: Any, target: str | None) -> Any:
         raise
 
 
-def memory_of(compiled: Any) -> dict[str, int]:
-    sizes = compiled.memory_analysis()
+def memory_of(compiled: Compiled) -> dict[str, int]:
+    sizes: Any = compiled.memory_analysis()
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return {"peak_bytes": held + sizes.temp_size_in_bytes, "temporary_bytes": sizes.temp_size_in_bytes}
 
 
-def _moved(leaf: Any, mesh: Any) -> Any:
+def _abstract_on(mesh: Mesh, leaf: Any) -> Any:
+    """Return an array's shape and dtype, with its partition spec on `mesh`. Any other leaf stays as it is."""
     if not hasattr(leaf, "shape"):
         return leaf
     sharding = getattr(leaf, "sharding", None)

@@ -8,41 +8,48 @@ from te_cgemm._src.tools.explain.timeline import Timeline
 
 Row = dict[str, Any]
 OTHERS = "everything else"
-_OURS = re.compile(r"(^|/)(all_gather|reduce_scatter|all_to_all)$")
+_COLLECTIVE_LAYER = re.compile(r"(^|/)(all_gather|reduce_scatter|all_to_all)$")
+_SUMMED = ("flops", "link_bytes", "link_seconds", "exposed_seconds")
 
 
 def rows_of(timeline: Timeline, plain: Timeline | None) -> list[Row]:
-    """Layers whose names differ only in a number, and that do the same work, share a row."""
-    ours, theirs = _by_layer(timeline), _by_layer(plain) if plain else {}
-    alike: defaultdict[Any, list[str]] = defaultdict(list)
-    for name, row in ours.items():
-        alike[re.sub(r"\d+", "*", name), row["flops"], row["link_bytes"], *row["backends"]].append(name)
+    """Return the table's rows. Layers whose names differ only in a number, and that do the same work, share one."""
+    totals = _totals_by_layer(timeline)
+    plain_totals = _totals_by_layer(plain) if plain else {}
+    alike: defaultdict[tuple[Any, ...], list[str]] = defaultdict(list)
+    for name, total in totals.items():
+        pattern = re.sub(r"\d+", "*", name)
+        alike[pattern, total["flops"], total["link_bytes"], *total["backends"]].append(name)
     rows = []
     for (pattern, *_), names in alike.items():
-        row = {"name": pattern if len(names) > 1 else names[0], "count": len(names)}
-        row |= {key: sum(ours[name][key] for name in names) for key in _nothing() if key != "backends"}
-        for key in ("flops", "exposed_seconds") if plain else ():
-            row[f"plain_{key}"] = sum(theirs.get(name, _nothing())[key] for name in names)
-        rows.append(row | {"backends": ours[names[0]]["backends"]})
+        row: Row = {"name": pattern if len(names) > 1 else names[0], "count": len(names)}
+        for key in _SUMMED:
+            row[key] = sum(totals[name][key] for name in names)
+        if plain:
+            for key in ("flops", "exposed_seconds"):
+                row[f"plain_{key}"] = sum(plain_totals.get(name, _empty_row())[key] for name in names)
+        row["backends"] = totals[names[0]]["backends"]
+        rows.append(row)
     return sorted(rows, key=lambda row: row["name"] == OTHERS)
 
 
-def _by_layer(timeline: Timeline) -> dict[str, Row]:
-    rows: defaultdict[str, Row] = defaultdict(_nothing)
+def _totals_by_layer(timeline: Timeline) -> dict[str, Row]:
+    rows: defaultdict[str, Row] = defaultdict(_empty_row)
     for layer, flops in timeline.flops.items():
         rows[_row_name(layer)]["flops"] += flops
-    for each in timeline.transfers:
-        row = rows[_row_name(each.layer)]
-        row["link_bytes"] += each.bytes * each.repeats
-        row["link_seconds"] += each.seconds * each.repeats
-        row["exposed_seconds"] += each.exposed_seconds * each.repeats
-        row["backends"] += [each.backend] * (each.backend not in ("", *row["backends"]))
+    for transfer in timeline.transfers:
+        row = rows[_row_name(transfer.layer)]
+        row["link_bytes"] += transfer.bytes * transfer.repeats
+        row["link_seconds"] += transfer.seconds * transfer.repeats
+        row["exposed_seconds"] += transfer.exposed_seconds * transfer.repeats
+        if transfer.backend and transfer.backend not in row["backends"]:
+            row["backends"].append(transfer.backend)
     return rows
 
 
 def _row_name(layer: str) -> str:
-    return layer if _OURS.search(layer) else OTHERS
+    return layer if _COLLECTIVE_LAYER.search(layer) else OTHERS
 
 
-def _nothing() -> Row:
+def _empty_row() -> Row:
     return {"flops": 0, "link_bytes": 0, "link_seconds": 0.0, "exposed_seconds": 0.0, "backends": []}

@@ -10,16 +10,22 @@ _LANES = ("compute", "link", "network")
 _COLOURS = {"gemm": "#2b6cb0", "kernel": "#a0aec0", "loop": "#6b46c1", "link": "#dd6b20"}
 _LEGEND = {"gemm": "GEMM", "kernel": "other kernel", "link": "transfer", "loop": "rest of a loop"}
 _BOLD = 'font-weight="bold"'
-_LEFT, _WIDTH, _ROW, _BETWEEN_PANELS = 80, 1000, 26, 44
+# In pixels.
+_LEFT = 80
+_WIDTH = 1000
+_ROW = 26
+_BETWEEN_PANELS = 44
 
 
 def panels(ours: Mapping[str, Any], plain: Mapping[str, Any] | None) -> dict[str, Spans]:
-    """From the JSON of one or two explanations."""
-    return {title: each["spans"] for title, each in (("te_cgemm", ours), ("plain XLA", plain)) if each}
+    """Return the spans of each panel by its title, from the JSON of one or two explanations."""
+    reports = {"te_cgemm": ours, "plain XLA": plain}
+    return {title: report["spans"] for title, report in reports.items() if report}
 
 
 def _lanes_of(timelines: Mapping[str, Spans]) -> tuple[str, ...]:
-    return _LANES if any(span["lane"] == "network" for spans in timelines.values() for span in spans) else _LANES[:2]
+    uses_network = any(span["lane"] == "network" for spans in timelines.values() for span in spans)
+    return _LANES if uses_network else ("compute", "link")
 
 
 def to_trace(timelines: Mapping[str, Spans]) -> str:
@@ -40,14 +46,16 @@ def to_svg(timelines: Mapping[str, Spans]) -> str:
     }
     lanes = _lanes_of(timelines)
     pitch = _ROW * len(lanes) + _BETWEEN_PANELS
-    scale, height = _WIDTH / (max(ends.values()) or 1), pitch * len(timelines) + 30
+    scale = _WIDTH / (max(ends.values()) or 1)
+    height = pitch * len(timelines) + 30
     parts = []
     for panel, (title, spans) in enumerate(timelines.items()):
         top = 30 + panel * pitch
         parts.append(_text(_LEFT, top - 8, f"{title}: {ends[title] * 1e6:,.0f} us, modelled", _BOLD))
         parts += [_text(10, top + row * _ROW + 16, lane) for row, lane in enumerate(lanes)]
         for span in spans:
-            x, y = _LEFT + span["start"] * scale, top + _LANES.index(span["lane"]) * _ROW
+            x = _LEFT + span["start"] * scale
+            y = top + _LANES.index(span["lane"]) * _ROW
             tip = f"{span['name']}: {span['seconds'] * 1e6:.0f} us"
             parts.append(_box(x, y, span["seconds"] * scale, _ROW - 4, span["kind"], tip))
     for column, (kind, label) in enumerate(_LEGEND.items()):
@@ -57,13 +65,16 @@ def to_svg(timelines: Mapping[str, Spans]) -> str:
 
 
 def bars_to_svg(heading: str, groups: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
-    """A bar for each row that has a "name" and "seconds"."""
-    parts, y = [_text(10, 20, heading, _BOLD)], 20
+    """Return a chart with a bar for each row that has a "name" and "seconds"."""
+    y = 20
+    parts = [_text(10, y, heading, _BOLD)]
     for title, rows in groups.items():
-        parts.append(_text(10, y := y + _ROW, title, _BOLD))
+        y += _ROW
+        parts.append(_text(10, y, title, _BOLD))
         timed = {row["name"]: row["seconds"] for row in rows if "seconds" in row}
         for name, seconds in timed.items():
-            y, width = y + _ROW, 800 * seconds / max(timed.values())
+            y += _ROW
+            width = 800 * seconds / max(timed.values())
             parts += [_text(30, y, name), _box(160, y - 13, width, 16, "gemm", name)]
             parts.append(_text(166 + round(width), y, f"{seconds * 1e6:,.0f} us"))
     return _svg(parts, y + _ROW)

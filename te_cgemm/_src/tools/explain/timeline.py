@@ -1,10 +1,10 @@
-"""Playing a compiled program on the cost model's lanes. Every time here is modelled, in seconds."""
+"""Simulating a compiled program on the cost model's lanes. Every time here is modelled, in seconds."""
 
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.config.xla import communicators_are_independent, permutes_are_connected
@@ -76,7 +76,7 @@ class Timeline:
     spans: list[Span] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     unpriced: Counter[str] = field(default_factory=Counter)
-    flops: Counter[str] = field(default_factory=Counter)  # Of one device's GEMMs, by their layer's name.
+    flops: Counter[str] = field(default_factory=Counter)  # One device's GEMM FLOPs, by the layer's name.
     has_grouped_gemms: bool = False
 
     @property
@@ -95,20 +95,30 @@ def simulate(
     processes: Sequence[int] = (),
     options: Mapping[str, Any] | None = None,
 ) -> Timeline:
-    """`processes` has the one that drives each device, and `options` are the compiler's, where those are known."""
-    player = _Player(module, hardware, mesh_shape, processes, permutes_are_connected(options or {}))
+    """Return the timeline of one device.
+
+    Args:
+        module: The scheduled program.
+        hardware: The figures to price it with.
+        mesh_shape: The size of each mesh axis, or nothing if the mesh is unknown.
+        processes: The process that drives each device, if that is known.
+        options: The compiler's options, if they are known.
+    """
+    simulator = _Simulator(module, hardware, mesh_shape, processes, permutes_are_connected(options or {}))
     try:
-        player.play(module.computations[module.entry], repeats=1)
-        for transfer, _ in player.in_flight.values():
-            player.timeline.unpriced[f"{transfer.kind} (no end of it was found)"] += transfer.repeats
+        simulator.run(module.computations[module.entry], repeats=1)
+        for transfer, _ in simulator.in_flight.values():
+            simulator.timeline.unpriced[f"{transfer.kind} (no end of it was found)"] += transfer.repeats
     except (LookupError, ValueError, ArithmeticError, MemoryError, RecursionError) as error:
         raise UsageError(
-            f"The program is damaged at {player.current}, which cannot be read ({error!r}). Dump it again."
+            f"The program is damaged at {simulator.current}, which cannot be read ({error!r}). Dump it again."
         ) from None
-    return replace(player.timeline, seconds=player.lanes.now)
+    return replace(simulator.timeline, seconds=simulator.lanes.now)
 
 
-class _Player:
+class _Simulator:
+    """The state of a walk through the schedule: the lanes' clocks, and the transfers in flight."""
+
     def __init__(
         self,
         module: Module,
@@ -117,14 +127,20 @@ class _Player:
         processes: Sequence[int],
         connected_permutes: bool,
     ) -> None:
-        self.module, self.lanes, self.mesh_shape, self.processes = module, Lanes(hardware), mesh_shape, processes
-        self.connected_permutes, self.has_two_streams = connected_permutes, communicators_are_independent()
-        self.timeline, self.current = Timeline(), ""
-        self.in_flight: dict[str, tuple[Transfer, float]] = {}
+        self.module = module
+        self.lanes = Lanes(hardware)
+        self.mesh_shape = mesh_shape
+        self.processes = processes
+        self.connected_permutes = connected_permutes
+        self.has_two_streams = communicators_are_independent()
+        self.timeline = Timeline()
+        self.current = ""  # The instruction to blame for an error.
+        self.in_flight: dict[str, tuple[Transfer, float]] = {}  # By the name of its start, with the time of its end.
 
-    def play(self, scope: Computation, repeats: int) -> None:
+    def run(self, scope: Computation, repeats: int) -> None:
         for instruction in scope.values():
-            self.current, opcode = instruction.name, instruction.opcode
+            self.current = instruction.name
+            opcode = instruction.opcode
             if is_free(instruction) or (opcode == "while" and OVERFLOW in instruction.op_name):
                 continue
             if opcode.endswith(("-done", "-update")):
@@ -133,83 +149,95 @@ class _Player:
                 self._enter(instruction, repeats)
             elif found := self._collectives_in(instruction, scope):
                 self._transfer(instruction, *found, repeats)
-            elif opcode == "custom-call" and (mark := CostAnnotation.read(instruction.op_name)):
-                self._gemm_with_transfer(instruction, mark, scope, repeats)
+            elif opcode == "custom-call" and (annotation := CostAnnotation.read(instruction.op_name)):
+                self._gemm_with_transfer(instruction, annotation, scope, repeats)
             elif opcode == "custom-call" and (grouped := GroupedCostAnnotation.read(instruction.op_name)):
                 self._grouped_gemm(instruction, grouped, repeats)
             else:
                 self._compute(instruction, scope, repeats)
 
     def _enter(self, instruction: Instruction, repeats: int) -> None:
+        """Run the body of a loop, call or conditional once. A loop's other trips become one span."""
         bodies = [self.module.computations[name] for name in instruction.called]
-        trips = instruction.find(r'"known_trip_count":\{"n":"(\d+)"')
+        known_trips = instruction.find(r'"known_trip_count":\{"n":"(\d+)"')
         if instruction.opcode == "conditional":
             self.timeline.unpriced["conditional (its longest branch is counted)"] += repeats
-        elif instruction.opcode == "while" and not trips:
+        elif instruction.opcode == "while" and not known_trips:
             self.timeline.unpriced["while (unknown trips; one is counted)"] += repeats
+        trips = int(known_trips or 1)
         began = self.lanes.now
-        self.play(max(bodies, key=len), repeats * int(trips or 1))
-        if later := (self.lanes.now - began) * (int(trips or 1) - 1):
-            self._spend(Span("compute", "loop", f"{int(trips) - 1} more trips", self.lanes.now, later))
+        self.run(max(bodies, key=len), repeats * trips)
+        remaining_seconds = (self.lanes.now - began) * (trips - 1)
+        if remaining_seconds:
+            self._spend(Span("compute", "loop", f"{trips - 1} more trips", self.lanes.now, remaining_seconds))
 
     def _collectives_in(self, instruction: Instruction, scope: Computation) -> tuple[Instruction, Computation] | None:
+        """Return the first collective that the instruction is or wraps, and the computation that holds it."""
         if instruction.collective:
             return instruction, scope
         if instruction.opcode.endswith("-start") or instruction.opcode == "fusion":
-            for body in (self.module.computations[name] for name in instruction.called):
-                if found := [each for each in body.values() if each.collective]:
-                    self.timeline.unpriced.update(f"{each.collective} (fused with another)" for each in found[1:])
-                    return found[0], body
+            for name in instruction.called:
+                body = self.module.computations[name]
+                if collectives := [inner for inner in body.values() if inner.collective]:
+                    first, *others = collectives
+                    self.timeline.unpriced.update(f"{other.collective} (fused with another)" for other in others)
+                    return first, body
         return None
 
     def _transfer(self, start: Instruction, collective: Instruction, scope: Computation, repeats: int) -> None:
-        kind, group = collective.collective, groups.first_group(collective, self.module.partitions)
-        size = len(group)
-        share = {"all-gather": size - 1, "all-reduce": 2 * (size - 1) / size}.get(kind, (size - 1) / size)
-        wire = int(
-            sum(scope[name].bytes for name in collective.operands) * (1 if kind.startswith("collective") else share)
-        )
-        cost = self._cost(start, collective, group, wire)
-        op_name, axes = collective.op_name or start.op_name, groups.axes_of(group, self.mesh_shape)
-        transfer = Transfer(start.name, kind, *_origin(op_name), axes, wire, repeats, cost.seconds)
+        kind = collective.collective
+        group = groups.first_group(collective, self.module.partitions)
+        operand_bytes = sum(scope[name].bytes for name in collective.operands)
+        wire_bytes = int(operand_bytes * _sent_per_operand_byte(kind, len(group)))
+        cost = self._cost(start, collective, group, wire_bytes)
+        op_name = collective.op_name or start.op_name
+        axes = groups.axes_of(group, self.mesh_shape)
+        transfer = Transfer(start.name, kind, *_origin(op_name), axes, wire_bytes, repeats, cost.seconds)
         transfer.is_meant_to_hide = bool(transfer.backend) and (kind == "collective-permute" or BESIDE_GEMM in op_name)
-        self._begin(transfer, cost, _setting(_OWN_STREAM, start, collective) if self.has_two_streams else "")
+        stream = _setting(_OWN_STREAM, start, collective) if self.has_two_streams else ""
+        self._begin(transfer, cost, stream)
         if not start.opcode.endswith("-start") or '"is_sync":true' in start.attributes:
             self._wait_for(start.name)
 
-    def _cost(self, start: Instruction, collective: Instruction, group: Sequence[int], wire: int) -> TransferCost:
+    def _cost(self, start: Instruction, collective: Instruction, group: Sequence[int], wire_bytes: int) -> TransferCost:
         hardware = self.lanes.hardware
         communicator = group if self.connected_permutes else range(max(self.module.partitions, len(group)))
-        cost = price_transfer(hardware, groups.kind_of(collective), wire, Endpoints(group, len(communicator)))
+        cost = price_transfer(hardware, groups.kind_of(collective), wire_bytes, Endpoints(group, len(communicator)))
         mode = _setting(_PERMUTE_MODE, start, collective) if collective.collective == "collective-permute" else ""
         if mode and not cost.crosses_hosts and self._one_process_drives(communicator):
-            return price_copy(hardware, wire)
+            return price_copy(hardware, wire_bytes)
         return cost
 
     def _one_process_drives(self, group: Sequence[int]) -> bool:
         return max(group) < len(self.processes) and len({self.processes[device] for device in group}) == 1
 
-    def _gemm_with_transfer(self, call: Instruction, mark: CostAnnotation, scope: Computation, repeats: int) -> None:
-        lanes, names = self.lanes, list(self.mesh_shape)
-        axes, seconds = [names[i] for i in mark.axes if i < len(names)], mark.sent_bytes / lanes.hardware.link_bandwidth
-        transfer = Transfer(call.name, IN_KERNEL, *_origin(call.op_name), axes, mark.sent_bytes, repeats, seconds)
+    def _gemm_with_transfer(
+        self, call: Instruction, annotation: CostAnnotation, scope: Computation, repeats: int
+    ) -> None:
+        axis_names = list(self.mesh_shape)
+        axes = [axis_names[index] for index in annotation.axes if index < len(axis_names)]
+        seconds = annotation.sent_bytes / self.lanes.hardware.link_bandwidth
+        transfer = Transfer(call.name, IN_KERNEL, *_origin(call.op_name), axes, annotation.sent_bytes, repeats, seconds)
         transfer.is_meant_to_hide = True
         ends = self._begin(transfer, TransferCost(seconds, sms=0, crosses_hosts=False), IN_KERNEL)
-        # XLA lines the ranks up with a kernel of its own. Some tiles run with the link idle, and the rest beside it.
-        gemm = KernelCost(work_of(call, scope, self.module).traffic, mark.flops, mark.operand_bits, kind=OWN_GEMM)
-        self._run(call.name, gemm, repeats, launches=2)
-        self.timeline.flops[transfer.layer] += mark.needed_flops * repeats
-        lone = lanes.price(gemm._replace(traffic=0, flops=mark.lone_flops))
-        self.in_flight[call.name] = (transfer, ends + lone)
+        traffic = work_of(call, scope, self.module).traffic
+        gemm = KernelCost(traffic, annotation.flops, annotation.operand_bits, kind=OWN_GEMM)
+        self._launch(call.name, gemm, repeats, launches=2)  # XLA lines the ranks up with a kernel of its own.
+        self.timeline.flops[transfer.layer] += annotation.needed_flops * repeats
+        # Some tiles run with the link idle, and the rest beside it.
+        idle_link_seconds = self.lanes.price(gemm._replace(traffic=0, flops=annotation.lone_flops))
+        self.in_flight[call.name] = (transfer, ends + idle_link_seconds)
         self._wait_for(call.name)
 
-    def _grouped_gemm(self, call: Instruction, mark: GroupedCostAnnotation, repeats: int) -> None:
+    def _grouped_gemm(self, call: Instruction, annotation: GroupedCostAnnotation, repeats: int) -> None:
         self.timeline.has_grouped_gemms = True
-        self.timeline.flops[_origin(call.op_name)[0]] += mark.needed_flops * repeats
-        self._run(call.name, mark.cost, repeats)
+        self.timeline.flops[_origin(call.op_name).layer] += annotation.needed_flops * repeats
+        self._launch(call.name, annotation.cost, repeats)
 
     def _begin(self, transfer: Transfer, cost: TransferCost, stream: str) -> float:
-        ends, lane = self.lanes.send(cost, stream), "network" if cost.crosses_hosts else "link"
+        """Queue a transfer on a stream, and return the time at which it ends."""
+        ends = self.lanes.send(cost, stream)
+        lane = "network" if cost.crosses_hosts else "link"
         transfer.crosses_hosts = cost.crosses_hosts
         self.timeline.transfers.append(transfer)
         self.timeline.spans.append(Span(lane, transfer.kind, transfer.name, ends - transfer.seconds, transfer.seconds))
@@ -227,17 +255,20 @@ class _Player:
         if work.unpriced:
             self.timeline.unpriced[work.unpriced] += repeats
         if work.flops:
-            self.timeline.flops[_origin(instruction.op_name)[0]] += work.flops * repeats
-        self._run(instruction.name, work, repeats)
+            self.timeline.flops[_origin(instruction.op_name).layer] += work.flops * repeats
+        self._launch(instruction.name, work, repeats)
 
-    def _run(self, name: str, work: KernelCost, repeats: int, launches: int = 1) -> None:
-        kind, extra = "gemm" if work.flops else "kernel", (launches - 1) * self.lanes.hardware.kernel_latency
-        alone, seconds = self.lanes.price(work) + extra, self.lanes.price_now(work) + extra
-        for transfer, ends in self.in_flight.values() if kind == "gemm" else ():
-            if self.lanes.now < ends or not transfer.hidden_behind:
-                transfer.hidden_behind.append(name)
-        self.timeline.busy[kind] += alone * repeats
-        self.timeline.contention_seconds += (seconds - alone) * repeats
+    def _launch(self, name: str, work: KernelCost, repeats: int, launches: int = 1) -> None:
+        kind = "gemm" if work.flops else "kernel"
+        extra_latency = (launches - 1) * self.lanes.hardware.kernel_latency
+        seconds_alone = self.lanes.price(work) + extra_latency
+        seconds = self.lanes.price_now(work) + extra_latency
+        if kind == "gemm":
+            for transfer, ends in self.in_flight.values():
+                if self.lanes.now < ends or not transfer.hidden_behind:
+                    transfer.hidden_behind.append(name)
+        self.timeline.busy[kind] += seconds_alone * repeats
+        self.timeline.contention_seconds += (seconds - seconds_alone) * repeats
         self._spend(Span("compute", kind, name, self.lanes.now, seconds))
 
     def _spend(self, span: Span) -> None:
@@ -245,18 +276,47 @@ class _Player:
         self.lanes.now += span.seconds
 
 
+def _sent_per_operand_byte(kind: str, group_size: int) -> float:
+    """Return the bytes that one device sends for each byte of a collective's operands."""
+    others_share = (group_size - 1) / group_size
+    if kind.startswith("collective"):  # A permute or a broadcast.
+        return 1
+    if kind == "all-gather":
+        return group_size - 1
+    return 2 * others_share if kind == "all-reduce" else others_share
+
+
 def _setting(pattern: str, start: Instruction, collective: Instruction) -> str:
     return start.find(pattern) or collective.find(pattern)
 
 
-def _origin(op_name: str) -> tuple[str, str, str]:
-    """The layer, phase and backend, from the name stack that JAX leaves on an instruction."""
+class _Origin(NamedTuple):
+    layer: str
+    phase: str
+    backend: str
+
+
+def _origin(op_name: str) -> _Origin:
+    """Read where an instruction comes from, in the name stack that JAX leaves on it."""
     scope = Scope.read(op_name)
-    path = _TRANSFORMS.sub("", op_name.partition(str(scope))[0] if scope else op_name.rpartition("/")[0])
+    return _Origin(_layer_name(op_name, scope), _phase(op_name, scope), scope.backend if scope else "")
+
+
+def _layer_name(op_name: str, scope: Scope | None) -> str:
+    if _MERGED.search(op_name):
+        return "several, merged by XLA"
+    stack = op_name.partition(str(scope))[0] if scope else op_name.rpartition("/")[0]
+    path = _TRANSFORMS.sub("", stack)
     names = [name for name in dict.fromkeys(path.split("/")) if name and name not in _NOT_LAYERS]
-    inferred = "backward" if "transpose(" in op_name else "forward"
-    phase = scope.direction if scope and scope.direction in PASSES else inferred
-    if "rematted_computation" in op_name and not (scope and scope.direction == "backward"):
-        phase = "recompute"
-    layer = "several, merged by XLA" if _MERGED.search(op_name) else "/".join([*names, scope.op] if scope else names)
-    return layer, phase, scope.backend if scope else ""
+    if scope:
+        names.append(scope.op)
+    return "/".join(names)
+
+
+def _phase(op_name: str, scope: Scope | None) -> str:
+    direction = scope.direction if scope else ""
+    if "rematted_computation" in op_name and direction != "backward":
+        return "recompute"
+    if direction in PASSES:
+        return direction
+    return "backward" if "transpose(" in op_name else "forward"

@@ -40,65 +40,85 @@ def work_of(instruction: Instruction, scope: Computation, module: Module) -> Ker
         return KernelCost(2 * operands[1].bytes)
     kind = instruction.target or instruction.opcode
     traffic = instruction.bytes + sum(operand.bytes for operand in operands)
-    if "$fmha" in kind and (flops := _attention_flops(instruction, operands, backward="Backward" in kind)):
-        return KernelCost(traffic, flops, operands[0].shapes[0].bits, kind=ATTENTION)
+    if "$fmha" in kind:
+        flops = _attention_flops(instruction, operands, backward="Backward" in kind)
+        if flops:
+            return KernelCost(traffic, flops, operands[0].shapes[0].bits, kind=ATTENTION)
     return KernelCost(traffic, unpriced="" if instruction.opcode in _STREAMING else kind)
 
 
 def _attention_flops(instruction: Instruction, operands: list[Instruction], backward: bool) -> int:
-    """Of cuDNN's fused attention, which skips masked scores and computes the rest again in its backward pass."""
+    """Return the FLOPs of cuDNN's fused attention. It skips masked scores, and its backward recomputes the rest."""
     scores = instruction.find(r'"intermediate_tensor_shape": ?\{[^{}]*"dimensions": ?\[([^]]*)')
     if not scores:
         return 0
     *rows, keys = map(int, re.findall(r"\d+", scores))
-    seen = keys / 2 if "CAUSAL" in instruction.find(r'"mask_type": ?"(\w+)"') else keys
+    keys_seen = keys / 2 if "CAUSAL" in instruction.find(r'"mask_type": ?"(\w+)"') else keys
     window = int(instruction.find(r'"sliding_window_length": ?"?(\d+)') or 0)
-    key_size, value_size = (operands[i].shapes[0].dims[-1] for i in (1, 2))
-    depth = 3 * key_size + 2 * value_size if backward else key_size + value_size
-    return int(2 * math.prod(rows) * min(seen, window or seen) * depth)
+    if window:
+        keys_seen = min(keys_seen, window)
+    key_size = operands[1].shapes[0].dims[-1]
+    value_size = operands[2].shapes[0].dims[-1]
+    multiplies_per_score = 3 * key_size + 2 * value_size if backward else key_size + value_size
+    return int(2 * math.prod(rows) * keys_seen * multiplies_per_score)
 
 
 def _gemm(instruction: Instruction, operands: list[Instruction]) -> KernelCost:
-    lhs, result = operands[0].shapes[0], instruction.shapes[0]  # A library call also returns its workspace.
+    lhs = operands[0].shapes[0]
+    result = instruction.shapes[0]  # A library call also returns its workspace.
     contracted = instruction.find(r'lhs_contracting_dim(?:s=\{|ensions":\[)([^]}]*)')
-    depth = math.prod(lhs.dims[int(dim)] for dim in re.findall(r"\d+", contracted))
+    k = math.prod(lhs.dims[int(dim)] for dim in re.findall(r"\d+", contracted))
+    flops = 2 * k * math.prod(result.dims)
+    operand_bytes = sum(operand.bytes for operand in operands[:2])
     accumulates = instruction.find(r'"beta":([\d.]+)') not in ("", "0", "0.0")
-    traffic = sum(operand.bytes for operand in operands[:2]) + result.bytes * (not accumulates)
-    return KernelCost(traffic, 2 * depth * math.prod(result.dims), lhs.bits, 2 * result.bytes * accumulates, k=depth)
+    if accumulates:
+        return KernelCost(operand_bytes, flops, lhs.bits, accumulator_traffic=2 * result.bytes, k=k)
+    return KernelCost(operand_bytes + result.bytes, flops, lhs.bits, k=k)
 
 
 def _fusion(body: Computation, module: Module) -> KernelCost:
-    """Intermediate values stay in registers. A slice reads only itself, and an update in place writes only itself."""
-    inner = [
-        work_of(each, body, module) for each in body.values() if each.opcode not in _STREAMING and not is_free(each)
+    inner_costs = [
+        work_of(instruction, body, module)
+        for instruction in body.values()
+        if instruction.opcode not in _STREAMING and not is_free(instruction)
     ]
-    if len(inner) == 1 and all(each.opcode in ("parameter", "fusion") for each in body.values()):
-        return inner[0]
-    users: defaultdict[str, list[Instruction]] = defaultdict(list)
-    for each in body.values():
-        for name in each.operands:
-            users[name].append(each)
+    if len(inner_costs) == 1 and all(instruction.opcode in ("parameter", "fusion") for instruction in body.values()):
+        return inner_costs[0]  # It only wraps another fusion.
+    return KernelCost(
+        _fusion_traffic(body),
+        flops=sum(cost.flops for cost in inner_costs),
+        operand_bits=max((cost.operand_bits for cost in inner_costs if cost.flops), default=16),
+        unpriced=next((cost.unpriced for cost in inner_costs if cost.unpriced), ""),
+        k=max((cost.k for cost in inner_costs), default=0),
+    )
 
-    def read(value: Instruction) -> int:
+
+def _fusion_traffic(body: Computation) -> int:
+    """Return the bytes that a fusion reads and writes.
+
+    Intermediate values stay in registers. A slice reads only itself, and an update in place writes only itself.
+    """
+    users: defaultdict[str, list[Instruction]] = defaultdict(list)
+    for instruction in body.values():
+        for name in instruction.operands:
+            users[name].append(instruction)
+
+    def bytes_read(value: Instruction) -> int:
         total = 0
         for user in users[value.name]:
             if user.opcode in _SLICES and user.operands[0] == value.name:
                 total += user.bytes
             elif user.opcode in _VIEWS:
-                total += read(user)
+                total += bytes_read(user)
             elif user.opcode != "dynamic-update-slice" or user.operands[0] != value.name:
                 return value.bytes
         return min(total, value.bytes) if users[value.name] else value.bytes
 
-    def written(value: Instruction) -> int:
+    def bytes_written(value: Instruction) -> int:
         if value.opcode in ("tuple", "bitcast"):
-            return sum(written(body[name]) for name in value.operands)
+            return sum(bytes_written(body[name]) for name in value.operands)
         return body[value.operands[1]].bytes if value.opcode == "dynamic-update-slice" else value.bytes
 
-    traffic = sum(read(each) for each in body.values() if each.opcode == "parameter") + written(
-        next(reversed(body.values()))
-    )
-    bits = max((each.operand_bits for each in inner if each.flops), default=16)
-    unpriced = next((each.unpriced for each in inner if each.unpriced), "")
-    k = max((each.k for each in inner), default=0)
-    return KernelCost(traffic, sum(each.flops for each in inner), bits, unpriced=unpriced, k=k)
+    parameters = [instruction for instruction in body.values() if instruction.opcode == "parameter"]
+    root = next(reversed(body.values()))
+    return sum(bytes_read(parameter) for parameter in parameters) + bytes_written(root)

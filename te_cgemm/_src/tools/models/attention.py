@@ -10,17 +10,23 @@ from te_cgemm._src.core.logical import LogicalAxes, resolve
 from te_cgemm._src.core.workload.shapes import suits_cudnn
 from te_cgemm._src.hardware.known import compute_capability
 
-_LONGEST_SAVED_SCORES = 1024  # Of a longer sequence, unfused attention computes its scores again.
+_LONGEST_SAVED_SCORES = 1024  # Unfused attention recomputes the scores of a longer sequence.
 
 
 def causal_attention(qkv: jax.Array, axes: LogicalAxes, may_fuse: bool = True) -> jax.Array:
-    """From [batch, sequence, KV heads, each one's queries + key + value, size] to [batch, sequence, heads, size].
+    """Return the attention's output, of shape [batch, sequence, heads, head size].
 
-    `axes` names the first three dims.
+    Args:
+        qkv: [batch, sequence, KV heads, queries per KV head + 2, head size]. Each KV head's queries come first, then
+            its key and its value.
+        axes: The logical axes of the first three dims.
+        may_fuse: Whether cuDNN may be used, where the dtype, the shape and the GPU suit it.
     """
     mesh = ambient_mesh()
-    length, size = qkv.shape[1], qkv.shape[-1]
-    fused = may_fuse and qkv.dtype.itemsize == 2 and suits_cudnn(length, size) and (compute_capability(mesh) or 0) >= 8
+    length = qkv.shape[1]
+    head_size = qkv.shape[-1]
+    is_16_bit = qkv.dtype.itemsize == 2
+    fused = may_fuse and is_16_bit and suits_cudnn(length, head_size) and (compute_capability(mesh) or 0) >= 8
     attend = partial(_attend, fused=fused)
     if not fused and length > _LONGEST_SAVED_SCORES:
         attend = jax.checkpoint(attend)  # type: ignore[assignment]
@@ -33,6 +39,8 @@ def causal_attention(qkv: jax.Array, axes: LogicalAxes, may_fuse: bool = True) -
 
 
 def _attend(qkv: jax.Array, fused: bool) -> jax.Array:
-    queries, key, value = qkv[:, :, :, :-2], qkv[:, :, :, -2], qkv[:, :, :, -1]
+    queries = qkv[:, :, :, :-2]
+    key = qkv[:, :, :, -2]
+    value = qkv[:, :, :, -1]
     queries = queries.reshape(*qkv.shape[:2], -1, qkv.shape[-1])
     return jax.nn.dot_product_attention(queries, key, value, is_causal=True, implementation="cudnn" if fused else "xla")

@@ -10,16 +10,22 @@ from te_cgemm._src.core.workload.shapes import Shapes
 
 # The known types, all dense decoders with a gated MLP, and the head size of those that do not derive theirs.
 _HEAD_SIZES = {"llama": 0, "mistral": 0, "qwen2": 0, "qwen3": 128, "gemma": 256, "gemma2": 256, "gemma3_text": 256}
-_MOST_BYTES, _LARGEST_SIZE, _LONGEST_SEQUENCE = 1 << 20, 1 << 30, 8192
+_MOST_BYTES = 1 << 20
+_LARGEST_SIZE = 1 << 30
+_LONGEST_SEQUENCE = 8192
 _BY_HAND = "give the sizes by hand, with --hidden-in, --hidden-out and the other flags under Sizes"
 
 
 def read_config(path: Path) -> Shapes:
-    """With one sequence, as long as the model allows up to 8192."""
-    config = _read(path := path / "config.json" if path.is_dir() else path)
-    config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    if (kind := str(config.get("model_type") or "")) not in _HEAD_SIZES:
-        found = f"describes a model of the type {kind!r:.60}" if kind else "has no model_type"
+    """Return the model's shapes, with a batch of one sequence that is as long as the model allows, up to 8192."""
+    if path.is_dir():
+        path = path / "config.json"
+    config = _read(path)
+    if isinstance(config.get("text_config"), dict):
+        config = config["text_config"]
+    model_type = str(config.get("model_type") or "")
+    if model_type not in _HEAD_SIZES:
+        found = f"describes a model of the type {model_type!r:.60}" if model_type else "has no model_type"
         known = ", ".join(_HEAD_SIZES)
         raise UsageError(f"--config {path} {found}. The known types are {known}. For others, {_BY_HAND}.")
 
@@ -30,13 +36,15 @@ def read_config(path: Path) -> Shapes:
             raise UsageError(f"--config {path} {found}. Set it to a whole number from 1 to 2**30, or {_BY_HAND}.")
         return int(value)
 
-    hidden, heads = size("hidden_size"), size("num_attention_heads")
-    kv_heads = size("num_key_value_heads", heads if kind == "llama" else None)  # Others have defaults of their own.
+    hidden = size("hidden_size")
+    heads = size("num_attention_heads")
+    # The other types have defaults of their own.
+    kv_heads = size("num_key_value_heads", heads if model_type == "llama" else None)
     if heads % kv_heads:
         raise UsageError(
             f"--config {path} has {heads} heads and {kv_heads} KV heads. Set a number that divides {heads}."
         )
-    head_size = size("head_dim", _HEAD_SIZES[kind] or hidden // heads)
+    head_size = size("head_dim", _HEAD_SIZES[model_type] or hidden // heads)
     return Shapes(
         hidden,
         size("intermediate_size"),

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from jax.typing import DTypeLike
 
 from te_cgemm._src.core.workload.shapes import Shapes
 from te_cgemm.flax import DenseGeneral
@@ -20,7 +21,7 @@ class _Layer(nn.Module):
 class Deep(nn.Module):
     shapes: Shapes
     collective: bool = True  # It has no TPSP, so this changes nothing.
-    dtype: Any = jnp.bfloat16
+    dtype: DTypeLike = jnp.bfloat16
 
     @nn.compact
     def loss(self, batch: dict[str, jax.Array]) -> jax.Array:
@@ -31,11 +32,10 @@ class Deep(nn.Module):
 
     @nn.nowrap
     def example_batch(self) -> dict[str, jax.Array]:
-        return {
-            "x": jax.random.normal(jax.random.key(1), (self.shapes.batch, self.shapes.sequence, self.shapes.hidden))
-        }
+        shapes = self.shapes
+        return {"x": jax.random.normal(jax.random.key(1), (shapes.batch, shapes.sequence, shapes.hidden))}
 
     @nn.nowrap
     def flops_per_step(self, causal: bool = False) -> int:
-        s = self.shapes
-        return 6 * s.batch * s.sequence * s.layers * s.hidden**2
+        shapes = self.shapes
+        return 6 * shapes.batch * shapes.sequence * shapes.layers * shapes.hidden**2

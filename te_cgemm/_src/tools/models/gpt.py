@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from jax.typing import DTypeLike
 
 from te_cgemm._src.config.contexts import collectives_off
 from te_cgemm._src.core.collective_op import CollectiveOp, CollectiveOpSet
@@ -41,17 +42,24 @@ def _op(wanted: CollectiveOp, collective: bool) -> CollectiveOp:
 
 
 class Block(nn.Module):
+    """One pre-norm transformer block, in the form that `nn.scan` takes. Its input and output are seq-sharded."""
+
     shapes: Shapes
     collective: bool
 
     @nn.compact
     def __call__(self, x: jax.Array, no_input: None) -> tuple[jax.Array, None]:
-        s = self.shapes
-        common: dict[str, Any] = {"use_bias": not s.gated, "kernel_init": _INIT}
-        norm: dict[str, Any] = {"layernorm_type": s.norm_type, "epsilon": EPSILON, "scale_axes": (), "ln_bias_axes": ()}
+        shapes = self.shapes
+        common: dict[str, Any] = {"use_bias": not shapes.gated, "kernel_init": _INIT}
+        norm: dict[str, Any] = {
+            "layernorm_type": shapes.norm_type,
+            "epsilon": EPSILON,
+            "scale_axes": (),
+            "ln_bias_axes": (),
+        }
         # Each KV head lies beside the query heads that use it, so one gather serves all and TPSP keeps them together.
         qkv = LayerNormDenseGeneral(
-            (s.kv_heads, s.heads // s.kv_heads + 2, s.head_size),
+            (shapes.kv_heads, shapes.heads // shapes.kv_heads + 2, shapes.head_size),
             kernel_axes=("embed", "heads", None, None),
             bias_axes=("heads", None, None),
             dot_input_axes=TOKENS,
@@ -60,7 +68,7 @@ class Block(nn.Module):
             **common | norm,
         )
         out = DenseGeneral(
-            s.hidden,
+            shapes.hidden,
             axis=(-2, -1),
             kernel_axes=("heads", None, "embed"),
             input_axes=("batch", None, "heads", None),
@@ -69,8 +77,8 @@ class Block(nn.Module):
             **common,
         )
         mlp = LayerNormMLP(
-            s.ffn,
-            activations=("silu", "linear") if s.gated else ("gelu",),
+            shapes.ffn,
+            activations=("silu", "linear") if shapes.gated else ("gelu",),
             bias_axes_2=(),
             layernorm_input_axes=TOKENS,
             dot_1_input_axes=TOKENS,
@@ -81,7 +89,8 @@ class Block(nn.Module):
         )
 
         def attend(x: jax.Array) -> jax.Array:
-            return out(causal_attention(qkv(x)[0], ("batch", None, "heads"), may_fuse=not self.is_initializing()))
+            projected, _ = qkv(x)
+            return out(causal_attention(projected, ("batch", None, "heads"), may_fuse=not self.is_initializing()))
 
         attended, overlapped_mlp = mlp.overlap_with(attend, x)
         x += attended
@@ -90,18 +99,40 @@ class Block(nn.Module):
 
 
 class Gpt(nn.Module):
-    """From tokens to float32 logits. The vocabulary is padded, with logits of minus infinity."""
+    """A decoder-only transformer for Flax Linen, sharded over DP, FSDP and TPSP.
+
+    Its blocks are scanned, its positions are learned, and its output layer shares the embedding's weights. Apply it
+    under `jax.set_mesh(mesh)` and `flax.linen.logical_axis_rules(RULES)`.
+
+    Args:
+        shapes: The model's sizes. `shapes.sequence` is the longest sequence that it takes.
+        collective: Whether the layers overlap their collectives with their GEMMs. False leaves the communication to
+            XLA, with the same parameters.
+        dtype: The dtype of the activations and of the GEMMs. Parameters are created in float32.
+    """
 
     shapes: Shapes
     collective: bool = True
-    dtype: Any = jnp.bfloat16
+    dtype: DTypeLike = jnp.bfloat16
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        logits = constrain(self._logits(*self._features(tokens)).astype(jnp.float32), ("batch", None, "vocabulary"))
+        """Return float32 logits of shape [batch, sequence, padded vocabulary]. The padding's are minus infinity.
+
+        Args:
+            tokens: Token ids of shape [batch, sequence].
+        """
+        x, head = self._features(tokens)
+        logits = constrain(self._logits(x, head).astype(jnp.float32), ("batch", None, "vocabulary"))
         return jnp.where(jnp.arange(logits.shape[-1]) < self.shapes.vocabulary, logits, -jnp.inf)
 
     def loss(self, batch: dict[str, jax.Array]) -> jax.Array:
-        (x, head), vocabulary = self._features(batch["tokens"]), self.shapes.vocabulary
+        """Return the mean cross-entropy of the targets. Call it as `model.apply(variables, batch, method="loss")`.
+
+        Args:
+            batch: The token ids "tokens" and "targets", each of shape [batch, sequence].
+        """
+        x, head = self._features(batch["tokens"])
+        vocabulary = self.shapes.vocabulary
         # Without collectives, this is the loss on whole logits.
         with collectives_off(collectives_off.value or not self.collective):
             return linear_cross_entropy(
@@ -115,46 +146,60 @@ class Gpt(nn.Module):
 
     @nn.compact
     def _features(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The last norm's result, and the weights that turn it into logits."""
-        s = self.shapes
+        """Return the last norm's result, and the weights that turn it into logits."""
+        shapes = self.shapes
 
-        def param(name: str, init: Any, shape: tuple[int, ...], *axes: str | None) -> Any:
+        def param(name: str, init: nn.initializers.Initializer, shape: tuple[int, ...], *axes: str | None) -> Any:
             return self.param(name, nn.with_logical_partitioning(init, axes), shape)
 
-        table = param("embedding", _INIT, (padded_vocabulary(s), s.hidden), "vocabulary", "embed").astype(self.dtype)
-        positions = param("positions", _INIT, (s.sequence, s.hidden), "sequence", "embed").astype(self.dtype)
-        x = constrain(constrain(table, ("vocabulary", None))[tokens] + positions[: tokens.shape[1]], TOKENS)
-        policy = {"minimal": te_gemms_saveable}.get(s.remat)
+        table = param("embedding", _INIT, (padded_vocabulary(shapes), shapes.hidden), "vocabulary", "embed")
+        table = table.astype(self.dtype)
+        positions = param("positions", _INIT, (shapes.sequence, shapes.hidden), "sequence", "embed").astype(self.dtype)
+        embedded = constrain(table, ("vocabulary", None))[tokens]
+        x = constrain(embedded + positions[: tokens.shape[1]], TOKENS)
+        policy = te_gemms_saveable if shapes.remat == "minimal" else None
         blocks = nn.scan(
-            Block if s.remat == "none" else nn.remat(Block, prevent_cse=False, policy=policy),
+            Block if shapes.remat == "none" else nn.remat(Block, prevent_cse=False, policy=policy),
             variable_axes={"params": 0, NVTE_FP8_COLLECTION_NAME: 0},
             split_rngs={"params": True},
-            length=s.layers,
+            length=shapes.layers,
             metadata_params={nn.PARTITION_NAME: None},
         )
-        x, _ = blocks(s, self.collective, name="blocks")(x, None)
-        gamma = param("scale", nn.initializers.ones, (s.hidden,))
-        beta = None if s.gated else param("ln_bias", nn.initializers.zeros, (s.hidden,))
-        return normalize(x, gamma, beta, s.norm_type, False, EPSILON), table.T
+        x, _ = blocks(shapes, self.collective, name="blocks")(x, None)
+        gamma = param("scale", nn.initializers.ones, (shapes.hidden,))
+        beta = None if shapes.gated else param("ln_bias", nn.initializers.zeros, (shapes.hidden,))
+        return normalize(x, gamma, beta, shapes.norm_type, False, EPSILON), table.T
 
     @nn.nowrap
     def example_batch(self) -> dict[str, jax.Array]:
-        s = self.shapes
-        tokens = jax.random.randint(jax.random.key(1), (s.batch, s.sequence + 1), 0, s.vocabulary)
+        """Return a fixed batch of random "tokens" and their "targets", each of shape [batch, sequence]."""
+        shapes = self.shapes
+        tokens = jax.random.randint(jax.random.key(1), (shapes.batch, shapes.sequence + 1), 0, shapes.vocabulary)
         return {"tokens": tokens[:, :-1], "targets": tokens[:, 1:]}
 
     @nn.nowrap
     def flops_per_step(self, causal: bool = False) -> int:
-        """Of the matrix products, forward and backward, with nothing recomputed.
+        """Return the FLOPs of one step's matrix products, forward and backward, with nothing recomputed.
 
-        Attention's count in full, or with `causal` at the half that the mask leaves.
+        Args:
+            causal: Whether attention counts only the half of its scores that the mask leaves, and not all of them.
         """
-        s = self.shapes
-        scores = (1 if causal else 2) * s.sequence * s.heads * s.head_size
-        attention = 2 * s.hidden * (s.heads + s.kv_heads) * s.head_size + scores
-        per_token = s.layers * (attention + (2 + s.gated) * s.hidden * s.ffn) + s.hidden * padded_vocabulary(s)
-        return 6 * s.batch * s.sequence * per_token
+        shapes = self.shapes
+        # These count the multiply-adds of one token's forward pass.
+        scores = (1 if causal else 2) * shapes.sequence * shapes.heads * shapes.head_size
+        projections = 2 * shapes.hidden * (shapes.heads + shapes.kv_heads) * shapes.head_size
+        mlp = (3 if shapes.gated else 2) * shapes.hidden * shapes.ffn
+        logits = shapes.hidden * padded_vocabulary(shapes)
+        per_token = shapes.layers * (projections + scores + mlp) + logits
+        return 6 * shapes.batch * shapes.sequence * per_token
 
 
 def padded_vocabulary(shapes: Shapes) -> int:
+    """Return the number of rows in :class:`Gpt`'s embedding: the vocabulary, rounded up to a multiple of 384.
+
+    Every usual TP size divides that.
+
+    Args:
+        shapes: The model's sizes.
+    """
     return math.ceil(shapes.vocabulary / _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE

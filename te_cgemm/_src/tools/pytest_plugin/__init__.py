@@ -32,7 +32,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARK}(count=None, timeout=None): run the test on several processes")
     if config.option.help or config.option.collectonly:
         return
-    size, rank = (_optional_int(config.getoption(flag)) for flag in ("--num-processes", "--process-id"))
+    size = _optional_int(config.getoption("--num-processes"))
+    rank = _optional_int(config.getoption("--process-id"))
     try:
         placement = discover(config.getoption("--coordinator-address"), size, rank)
         device_ids = parse_device_ids(config.getoption("--local-device-ids"))

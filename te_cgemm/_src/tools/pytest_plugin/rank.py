@@ -21,9 +21,12 @@ class _Rank:
     ) -> None:
         from te_cgemm._src.launch import join
 
-        self.config, self.placement, self.in_step = config, placement, False
+        self.config = config
+        self.placement = placement
+        self.in_step = False  # Whether all ranks are at the same point, so that this one may leave.
         if not reporting:
-            config.option.xmlpath = config.option.basetemp = None
+            config.option.xmlpath = None
+            config.option.basetemp = None
         if config.getoption("--share-gpus"):
             Variable.SHARE_GPUS.write("1")
         join.end_on_sigterm()
@@ -60,7 +63,7 @@ class _Rank:
 
 
 class Worker(_Rank):
-    """Started by a `Controller`, which says what to run and does the reporting."""
+    """A rank that a `Controller` has started. The controller says what to run and does the reporting."""
 
     def __init__(self, config: pytest.Config, placement: Placement, device_ids: Sequence[int] | None) -> None:
         self.files = set(json.loads(Path(str(Variable.TEST_FILES.write(None))).read_text(encoding="utf-8")))
@@ -88,7 +91,7 @@ class Worker(_Rank):
 
 
 class LaunchedRank(_Rank):
-    """Started by the user's launcher. The ranks move in step, and rank 0 reports for all."""
+    """A rank that the user's launcher has started. The ranks move in step, and rank 0 reports for all."""
 
     def __init__(self, config: pytest.Config, placement: Placement, device_ids: Sequence[int] | None) -> None:
         super().__init__(config, placement, device_ids, reporting=placement.rank == 0)
@@ -134,6 +137,6 @@ class LaunchedRank(_Rank):
         everyone = all_gather("pytest", json.loads(json.dumps(reports.serialize(self.config, own), default=str)))
         self._set_deadline(None)
         self.in_step = True
-        by_rank = {rank: reports.deserialize(self.config, each) for rank, each in enumerate(everyone)}
+        by_rank = {rank: reports.deserialize(self.config, serialized) for rank, serialized in enumerate(everyone)}
         reports.publish(item, reports.merge(item, by_rank))
         return True

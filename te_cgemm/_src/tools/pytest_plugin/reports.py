@@ -25,7 +25,9 @@ def outcome(reports: Reports) -> str:
     if any(report.failed for report in reports):
         return "failed"
     skipped = [report for report in reports if report.skipped]
-    return "passed" if not skipped else "xfailed" if hasattr(skipped[0], "wasxfail") else "skipped"
+    if not skipped:
+        return "passed"
+    return "xfailed" if hasattr(skipped[0], "wasxfail") else "skipped"
 
 
 def describe(rank: int, reports: Reports) -> str:
@@ -34,14 +36,17 @@ def describe(rank: int, reports: Reports) -> str:
 
 
 def merge(item: pytest.Item, by_rank: Mapping[int, Reports], trouble: str = "") -> Reports:
-    """Rank 0's reports if all ranks passed or all skipped, else one failure. `trouble` is what broke the job."""
+    """Return rank 0's reports if all ranks passed or all skipped, else one failure.
+
+    `trouble` is what broke the job.
+    """
     outcomes = {rank: outcome(reports) for rank, reports in by_rank.items()}
     if not trouble and len(set(outcomes.values())) == 1 and "failed" not in outcomes.values():
         return by_rank[min(by_rank)]
-    odd = [rank for rank, each in outcomes.items() if each != "passed"]
-    summary = ", ".join(f"rank {rank} {each}" for rank, each in sorted(outcomes.items()))
-    parts = [summary, *(describe(rank, by_rank[rank]) for rank in odd[:4]), trouble]
-    sections = [(f"{title} (rank {rank})", text) for rank in odd[:4] for title, text in by_rank[rank][-1].sections]
+    shown = [rank for rank, result in outcomes.items() if result != "passed"][:4]
+    summary = ", ".join(f"rank {rank} {result}" for rank, result in sorted(outcomes.items()))
+    parts = [summary, *(describe(rank, by_rank[rank]) for rank in shown), trouble]
+    sections = [(f"{title} (rank {rank})", text) for rank in shown for title, text in by_rank[rank][-1].sections]
     duration = max((sum(report.duration for report in reports) for reports in by_rank.values()), default=0)
     where: tuple[str, Any, Any] = (item.nodeid, item.location, dict.fromkeys(item.keywords, 1))
     return [
