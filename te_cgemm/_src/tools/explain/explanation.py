@@ -1,24 +1,28 @@
 """What `explain` returns."""
 
-from collections.abc import Collection, Mapping, Sequence
+import io
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+from rich.console import Console
 
 from te_cgemm._src.hardware.figures import Hardware
 from te_cgemm._src.tools.explain import layers, pictures, table
 from te_cgemm._src.tools.explain.timeline import IN_KERNEL, Timeline, Transfer
 
-_MOST_FLOPS = 1.03  # Of the plain step's. A padded sequence may add half of the excess.
+_MAX_FLOPS_RATIO = 1.03  # Relative to the plain step. A padded sequence may add half of the excess.
 
 
 def gate(report: Mapping[str, Any], max_exposed: float, allowed: Collection[str], option: str) -> str:
-    """Why an explanation's JSON does not show that at most `max_exposed` of the step waits, or nothing."""
+    """Return why an explanation's JSON does not show that at most `max_exposed` of the step waits, or ""."""
     if report["repeats_work"]:
         return "The step repeats work that plain XLA shares out."
     if not report["exposed_fraction"] <= max_exposed:
         return f"{report['exposed_fraction']:.1%} of the step is exposed, over {max_exposed:.1%}."
-    if unknown := sorted({each.partition(" (")[0] for each in report["unpriced"]} - set(allowed)):
+    unpriced = {description.partition(" (")[0] for description in report["unpriced"]}
+    if unknown := sorted(unpriced - set(allowed)):
         return f"The model has no price for {', '.join(unknown)}. Name in {option} each that holds no transfer."
     return ""
 
@@ -52,23 +56,35 @@ class Explanation:
 
     @property
     def assumptions(self) -> list[str]:
-        h, kinds = self.hardware, {each.kind for each in self.collectives}
-        own_gemm = f"A GEMM that makes its own transfer reaches {h.own_gemm_efficiency:.0%} of a plain one's rate."
-        held = f"NCCL holds {h.link_sms} of {h.sms} SMs for an all-gather, and {h.network_sms} between hosts."
-        network = f"A host has {h.gpus_per_host} GPUs, and each sends {h.network_bandwidth / 1e9:g} GB/s to others."
-        grouped = f"Routing is even, and a grouped GEMM reaches {h.grouped_gemm_efficiency:.0%} of a plain one's rate."
-        applies = {
-            f"{grouped} That has not been measured.": self.timeline.has_grouped_gemms,
-            f"{own_gemm} That has not been measured.": IN_KERNEL in kinds,
-            f"{held} That has not been measured.": self.timeline.contention_seconds > 0,
-            network: any(each.crosses_hosts for each in self.collectives),
-            f"{self.unknown_device} has an H100's figures, because its own are unknown.": bool(self.unknown_device),
-        }
-        return [text for text, holds in applies.items() if holds]
+        hardware = self.hardware
+        assumptions = []
+        if self.timeline.has_grouped_gemms:
+            assumptions.append(
+                f"Routing is even, and a grouped GEMM reaches {hardware.grouped_gemm_efficiency:.0%} of a plain one's "
+                "rate. That has not been measured."
+            )
+        if any(transfer.kind == IN_KERNEL for transfer in self.collectives):
+            assumptions.append(
+                f"A GEMM that makes its own transfer reaches {hardware.own_gemm_efficiency:.0%} of a plain one's rate. "
+                "That has not been measured."
+            )
+        if self.timeline.contention_seconds > 0:
+            assumptions.append(
+                f"NCCL holds {hardware.link_sms} of {hardware.sms} SMs for an all-gather, and {hardware.network_sms} "
+                "between hosts. That has not been measured."
+            )
+        if any(transfer.crosses_hosts for transfer in self.collectives):
+            assumptions.append(
+                f"A host has {hardware.gpus_per_host} GPUs, and each sends {hardware.network_bandwidth / 1e9:g} GB/s "
+                "to others."
+            )
+        if self.unknown_device:
+            assumptions.append(f"{self.unknown_device} has an H100's figures, because its own are unknown.")
+        return assumptions
 
     @property
     def collectives(self) -> list[Transfer]:
-        """In the order of the schedule."""
+        """The step's transfers, in the order of the schedule."""
         return self.timeline.transfers
 
     @property
@@ -83,21 +99,21 @@ class Explanation:
 
     @property
     def flops(self) -> int:
-        """Those of one device's GEMMs and fused attention."""
+        """The FLOPs of one device's GEMMs and fused attention."""
         return self.timeline.flops.total()
 
     @property
     def speedup(self) -> float | None:
-        """Over the plain step."""
+        """The plain step's time divided by this one's, or None if there is no plain step."""
         return self.plain.seconds / self.seconds if self.plain and self.seconds else None
 
     @property
     def repeats_work(self) -> bool:
         """Whether a device does over 3% more arithmetic than in the plain step."""
-        return self.plain is not None and self.flops > _MOST_FLOPS * self.plain.flops
+        return self.plain is not None and self.flops > _MAX_FLOPS_RATIO * self.plain.flops
 
     def details(self) -> str:
-        """A table of every collective, and why each layer has its backend."""
+        """Return a table of every collective, and why each layer has its backend."""
         return self._text(table.show_details)
 
     def assert_overlapped(
@@ -118,24 +134,29 @@ class Explanation:
         """
         if self.repeats_work:
             raise AssertionError(f"The step repeats work that plain XLA shares out.\n{self}")
-        meant = [each for each in self.collectives if each.is_meant_to_hide]
-        least = min_hidden if min_hidden is not None else 0.5 if max_exposed is None else 0.0
-        if bare := [each.name for each in meant if not each.hidden_behind]:
+        if min_hidden is None:
+            min_hidden = 0.5 if max_exposed is None else 0.0
+        meant_to_hide = [transfer for transfer in self.collectives if transfer.is_meant_to_hide]
+        if bare := [transfer.name for transfer in meant_to_hide if not transfer.hidden_behind]:
             raise AssertionError(f"No GEMM runs beside {', '.join(bare)}.\n{self}")
-        if short := [f"{each.hidden_fraction:.0%} of {each.name}" for each in meant if each.hidden_fraction < least]:
+        if short := [transfer for transfer in meant_to_hide if transfer.hidden_fraction < min_hidden]:
+            shares = ", ".join(f"{transfer.hidden_fraction:.0%} of {transfer.name}" for transfer in short)
             remedy = "If the layer's GEMMs are shorter than its transfers, pass a lower one"
-            raise AssertionError(f"GEMMs hide only {', '.join(short)}, and min_hidden is {least:g}. {remedy}.\n{self}")
-        if max_exposed is None and not meant:
-            raise AssertionError(f"The step has no pipeline, no ring and no in-kernel transfer.\n{self}")
-        if max_exposed is not None and (fault := gate(self.to_json(), max_exposed, allow_unpriced, "allow_unpriced")):
+            raise AssertionError(f"GEMMs hide only {shares}, and min_hidden is {min_hidden:g}. {remedy}.\n{self}")
+        if max_exposed is None:
+            if not meant_to_hide:
+                raise AssertionError(f"The step has no pipeline, no ring and no in-kernel transfer.\n{self}")
+        elif fault := gate(self.to_json(), max_exposed, allow_unpriced, "allow_unpriced"):
             raise AssertionError(f"{fault}\n{self}")
 
     def to_json(self) -> dict[str, Any]:
-        """All that is known, as `te-cgemm explain --json` prints it."""
-        timeline, by_axes = self.timeline, dict.fromkeys(("+".join(each.axes) for each in self.collectives), 0.0)
-        for each in self.collectives:
-            by_axes["+".join(each.axes)] += each.exposed_seconds * each.repeats
-        return {
+        """Return the whole explanation, as `te-cgemm explain --json` prints it."""
+        timeline = self.timeline
+        by_axes: dict[str, float] = {}
+        for transfer in self.collectives:
+            axes = "+".join(transfer.axes)
+            by_axes[axes] = by_axes.get(axes, 0.0) + transfer.exposed_seconds * transfer.repeats
+        report: dict[str, Any] = {
             "modelled": True,
             "warnings": self.warnings,
             "assumptions": self.assumptions,
@@ -154,11 +175,15 @@ class Explanation:
             "by_layer": layers.rows_of(timeline, self.plain.timeline if self.plain else None),
             "layers": list(self.decisions),
             "collectives": [
-                asdict(each) | {"note": each.note, "hidden_fraction": each.hidden_fraction} for each in self.collectives
+                asdict(transfer) | {"note": transfer.note, "hidden_fraction": transfer.hidden_fraction}
+                for transfer in self.collectives
             ],
             "unpriced": dict(timeline.unpriced),
             "spans": [asdict(span) for span in timeline.spans],
-        } | ({"plain": self.plain.to_json(), "speedup": self.speedup} if self.plain else {})
+        }
+        if self.plain:
+            report |= {"plain": self.plain.to_json(), "speedup": self.speedup}
+        return report
 
     def save_timeline(self, path: str | Path) -> None:
         """Write an SVG picture of the schedule to `path`, above that of the plain step."""
@@ -170,3 +195,11 @@ class Explanation:
 
     def _spans(self) -> dict[str, pictures.Spans]:
         return pictures.panels(self.to_json(), self.plain.to_json() if self.plain else None)
+
+    def __str__(self) -> str:
+        return self._text(table.show)
+
+    def _text(self, show: Callable[[table.Report, Console], None]) -> str:
+        text = io.StringIO()
+        show(self.to_json(), Console(file=text, width=160, emoji=False))
+        return text.getvalue()
