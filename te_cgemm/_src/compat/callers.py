@@ -17,13 +17,16 @@ def surroundings() -> Callable[[], contextlib.AbstractContextManager[None]]:
     """Return a block that brings back the name stack, the precision, Flax's axis rules and Linen's running modules."""
     from flax.core import spmd  # Flax is slow to import.
 
-    names, precision = source_info_util.current_name_stack(), jax.config.jax_default_matmul_precision
-    rules, modules = spmd.get_logical_axis_rules(), list(_running_modules())
+    names = source_info_util.current_name_stack()
+    precision = jax.config.jax_default_matmul_precision
+    rules = spmd.get_logical_axis_rules()
+    modules = list(_running_modules())
 
     @contextlib.contextmanager
     def restored() -> Iterator[None]:
         running = _running_modules()
-        others, running[:] = list(running), modules
+        previous = list(running)
+        running[:] = modules
         try:
             with (
                 source_info_util.set_name_stack(names),
@@ -32,7 +35,7 @@ def surroundings() -> Callable[[], contextlib.AbstractContextManager[None]]:
             ):
                 yield
         finally:
-            running[:] = others
+            running[:] = previous
 
     return restored
 
@@ -42,14 +45,17 @@ def running_linen_module() -> Any:
 
 
 def module_path() -> str:
-    """The attributes that lead to the innermost running module of NNX or Equinox. Unlike Linen, they name no scopes."""
+    """Return the attributes that lead to the innermost running module of NNX or Equinox.
+
+    Unlike Linen, those libraries name no scopes.
+    """
     selves = (frame.f_locals.get("self") for frame, _ in reversed(list(traceback.walk_stack(sys._getframe()))))
-    modules = [each for each in selves if any(map(_is_nameless_module, type(each).__mro__))]
+    modules = [instance for instance in selves if any(map(_is_nameless_module, type(instance).__mro__))]
     paths: dict[int, str] = {}
     for module in modules:
         for place, child in _children(module):
             paths.setdefault(id(child), f"{paths.get(id(module), '')}/{place}".lstrip("/"))
-    return next((paths[id(each)] for each in reversed(modules) if id(each) in paths), "")
+    return next((paths[id(module)] for module in reversed(modules) if id(module) in paths), "")
 
 
 def _is_nameless_module(kind: type) -> bool:
@@ -61,7 +67,7 @@ def _children(module: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
         if isinstance(value, Sequence | Mapping) and not isinstance(value, str):
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
-            yield from ((f"{name}_{key}", each) for key, each in items)
+            yield from ((f"{name}_{key}", child) for key, child in items)
 
 
 def _running_modules() -> list:

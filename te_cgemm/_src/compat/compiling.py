@@ -6,33 +6,37 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive
 from jaxlib import xla_client
 
 from te_cgemm._src.compat.private import PrivateName
 
 
-def lower_again_for_other_devices(primitive: Any) -> None:
-    """Otherwise JAX reuses a lowering for any devices of the same number."""
+def lower_again_for_other_devices(primitive: Primitive) -> None:
+    """Keep JAX from reusing the primitive's lowering for any devices of the same number."""
     PrivateName.LOWERED_FOR_DEVICES.get().add(primitive)
 
 
 def multiplies_mixed_fp8() -> bool:
-    """Whether a Pallas kernel can multiply E5M2 by E4M3."""
+    """Return whether a Pallas kernel can multiply E5M2 by E4M3."""
     return jax.__version_info__ >= (0, 11, 2)
 
 
 def splits_permutes_safely() -> bool:
-    """With connected components, an earlier XLA hangs on permutes that leave devices out (its pull request 44530)."""
+    """Return whether XLA may split a permute's communicator into connected components.
+
+    An earlier XLA then hangs on permutes that leave devices out (its pull request 44530).
+    """
     return jax.__version_info__ >= (0, 11, 2)
 
 
-def options_of(lowered: Any) -> dict[str, Any]:
-    """The compiler options that a lowered function was jitted with, or none if this JAX does not tell."""
+def options_of(lowered: jax.stages.Lowered) -> dict[str, Any]:
+    """Return the compiler options that a lowered function was jitted with, or none if this JAX does not tell."""
     return dict(getattr(getattr(lowered, "_lowering", None), "_compiler_options_kvs", ()))
 
 
 def lowering_target(context: Any) -> tuple[Any, bool]:
-    """The mesh that a rule inside `shard_map` is lowered for, and whether its devices are real and not stand-ins."""
+    """Return the mesh that a rule inside `shard_map` is lowered for, and whether its devices are real ones."""
     module = context.module_context
     return module.axis_context.mesh, module.backend is jax.devices()[0].client
 
@@ -57,7 +61,10 @@ def cudnn_attention_without_cudnn() -> Iterator[dict[str, Any]]:
 
 @functools.cache
 def accepts_compiler_option(name: str, value: int | str) -> bool:
-    """Asked of a CPU client of its own, so that it works before `initialize` and under any mesh."""
+    """Return whether XLA accepts the option.
+
+    This asks a CPU client of its own, so that it works before `initialize` and under any mesh.
+    """
     client: Any = xla_client.make_cpu_client()
     options = xla_client.CompileOptions()
     options.env_option_overrides = [(name, value)]

@@ -16,7 +16,7 @@ Entry = tuple[Hashable, str, list[Any]]  # A key, a name for messages, and the o
 
 
 class Watcher:
-    """It follows the running Linen module's variables, keys and names, and the NNX variables of `layers`."""
+    """A record of the running Linen module's variables, keys and names, and of the NNX variables of `layers`."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self._linen_module = running_linen_module()
@@ -62,7 +62,10 @@ def _flattened(tree: Mapping[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[
 
 
 def _nnx_objects_in(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
-    """Look through what functions have bound or refer to. `seen` keeps its objects alive, so that no id is reused."""
+    """Yield the NNX objects in `value`, also those that its functions have bound or refer to.
+
+    `seen` keeps its objects alive, so that no id is reused.
+    """
     if id(value) in seen:
         return
     seen[id(value)] = value

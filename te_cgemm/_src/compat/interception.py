@@ -15,15 +15,20 @@ def interceptor() -> str | None:
 
 
 def interceptor_of_this_layer() -> str | None:
-    """Return the same, except where qwix says that none of its rules matches the running module."""
+    """Return `interceptor()`, or None where qwix says that none of its rules matches the running module."""
     name = interceptor()
-    if name == QWIX and not any(map(pkgutil.resolve_name("qwix.pallas:get_current_rule"), ("dot_general", "einsum"))):
-        return None
+    if name == QWIX:
+        current_rule = pkgutil.resolve_name("qwix.pallas:get_current_rule")
+        if not (current_rule("dot_general") or current_rule("einsum")):
+            return None
     return name
 
 
 def refuse_a_rule_of_qwix() -> None:
-    """For layers of our own, which have no plain dot to hand over. Other libraries' rules cannot be asked for."""
+    """Raise if a rule of qwix matches a layer of our own, which has no plain dot to hand over.
+
+    Other libraries cannot be asked for their rules.
+    """
     if interceptor_of_this_layer() == QWIX:
         raise NotImplementedError(
             "A rule of qwix matches this layer of te_cgemm, whose dots qwix cannot adapt or quantize. Leave the module "
@@ -32,7 +37,7 @@ def refuse_a_rule_of_qwix() -> None:
 
 
 def _author_of(function: object) -> str:
-    """It goes by the code's file, because qwix puts its own code into JAX's function."""
+    """Return the function's library. This goes by the code's file, because qwix puts its code into JAX's function."""
     code = getattr(function, "__code__", None)
     if code and code.co_filename.startswith(jax.__path__[0]):
         return "jax"

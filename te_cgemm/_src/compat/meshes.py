@@ -7,7 +7,7 @@ from te_cgemm._src.compat.private import PrivateName
 
 
 def ambient_mesh() -> Mesh | AbstractMesh | None:
-    """The mesh of `jax.set_mesh` or of an enclosing `shard_map`, else that of the deprecated `with mesh:`."""
+    """Return the mesh of `jax.set_mesh` or of an enclosing `shard_map`, else that of the deprecated `with mesh:`."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty and PrivateName.LEGACY_MESH.exists():
         mesh = PrivateName.LEGACY_MESH.get().env.physical_mesh
@@ -15,9 +15,10 @@ def ambient_mesh() -> Mesh | AbstractMesh | None:
 
 
 def concrete_mesh_of(mesh: Mesh | AbstractMesh) -> Mesh | None:
-    """`mesh` with its devices. Under jit that is the mesh of `jax.set_mesh`, if `mesh` stands for it."""
+    """Return `mesh` with its devices. Under jit that is the mesh of `jax.set_mesh`, if `mesh` stands for it."""
     concrete = mesh if isinstance(mesh, Mesh) else PrivateName.CONCRETE_MESH.get()()
-    return concrete if concrete.shape_tuple == mesh.shape_tuple and device_kind(concrete) == device_kind(mesh) else None
+    matches = concrete.shape_tuple == mesh.shape_tuple and device_kind(concrete) == device_kind(mesh)
+    return concrete if matches else None
 
 
 def device_kind(mesh: Mesh | AbstractMesh) -> str:

@@ -38,10 +38,13 @@ def public_in(module: str) -> Callable[[_Class], _Class]:
 
 
 class _OldPath(types.ModuleType):
+    """A stand-in for a module of `_MOVED`, which finds its classes in their public home."""
+
     def __getattr__(self, name: str) -> Any:
         if not name[:1].isupper():  # Tools that look through all modules must not make this one import JAX.
             raise AttributeError(name)
-        return getattr(importlib.import_module(_MOVED[self.__name__.partition(".")[2]]), name)
+        home = _MOVED[self.__name__.partition(".")[2]]
+        return getattr(importlib.import_module(home), name)
 
 
 def serve_old_paths() -> None:

@@ -17,17 +17,17 @@ def backends_are_initialized() -> bool:
 
 
 def coordination_client() -> Any:
-    """The key-value client of `jax.distributed`, or None in a single process."""
+    """Return the key-value client of `jax.distributed`, or None in a single process."""
     return PrivateName.DISTRIBUTED_STATE.get().client if jax.distributed.is_initialized() else None
 
 
 def process_id() -> int:
-    """Unlike `jax.process_index`, this starts no device."""
+    """Return this process's rank. Unlike `jax.process_index`, this starts no device."""
     return int(PrivateName.DISTRIBUTED_STATE.get().process_id)
 
 
 def before_shutdown(callback: Callable[[], None]) -> None:
-    """Call it once, when the script shuts `jax.distributed` down, or when JAX does after the script's exit handlers."""
+    """Run `callback` once, when the script shuts `jax.distributed` down, or JAX does after the exit handlers."""
     state = PrivateName.DISTRIBUTED_STATE.get()
 
     def shutdown() -> None:
@@ -42,9 +42,11 @@ def shut_down_in_background() -> None:
     """Come to JAX's last barrier, so that the other ranks can pass it later, but do not wait there."""
     state = PrivateName.DISTRIBUTED_STATE.get()
     thread = threading.Thread(target=copy.copy(state).shutdown, daemon=True)
-    state.client = state.service = state.preemption_sync_manager = None
+    state.client = None
+    state.service = None
+    state.preemption_sync_manager = None
     thread.start()
-    thread.join(0.5)  # For the request to leave.
+    thread.join(0.5)  # This gives the request time to be sent.
 
 
 def bind_cpu_collectives(host: str) -> None:

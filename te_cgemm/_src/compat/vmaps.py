@@ -7,7 +7,7 @@ from jax.extend.core import find_top_trace
 
 
 def mapped_axes() -> frozenset[str]:
-    """Return the mesh axes that split those dims, as far as JAX knows: by `spmd_axis_name`, or as Explicit axes."""
+    """Return the mesh axes that split vmapped dims, as far as JAX knows: by `spmd_axis_name`, or as Explicit axes."""
     return frozenset(axis for vmap in _vmaps() for axis in _axes_of(vmap))
 
 

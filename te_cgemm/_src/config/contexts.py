@@ -18,7 +18,7 @@ recipe = Followed("quantize.helper", "_GLOBAL_RECIPE")  # Read it through `fp8.r
 backend = jax.make_user_context(None)  # The name that `use_backend` has forced.
 choices = jax.make_user_context(())  # Pairs of a call's key and its choice, from `use_choices`.
 decision_log = jax.make_user_context(None)
-collectives_off = jax.make_user_context(False)  # For the baseline that `explain` compares with.
+collectives_off = jax.make_user_context(False)  # It is set for the baseline that `explain` compares with.
 
 environment.follow_compiled_in(jax.make_user_context(None).set_global)
 
@@ -62,12 +62,15 @@ class MeshResource:
 
 
 def current_settings() -> Callable[[], AbstractContextManager[None]]:
-    """A block that brings back what the user's own blocks have set now."""
-    now = mesh_resource.value, recipe.value, backend.value, choices.value
+    """Return a block that brings back what the user's own blocks have set now."""
+    saved_resource = mesh_resource.value
+    saved_recipe = recipe.value
+    saved_backend = backend.value
+    saved_choices = choices.value
 
     @contextmanager
     def restored() -> Iterator[None]:
-        with mesh_resource(now[0]), recipe(now[1]), backend(now[2]), choices(now[3]):
+        with mesh_resource(saved_resource), recipe(saved_recipe), backend(saved_backend), choices(saved_choices):
             yield
 
     return restored
@@ -85,8 +88,9 @@ def global_shard_guard(resource: MeshResource | None) -> Iterator[None]:
 
 
 def _as_own(resource: Any) -> MeshResource | None:
+    """Return our `MeshResource` for one that may be TE's."""
     if isinstance(resource, MeshResource | None):
         return resource
     if type(resource).__name__ != MeshResource.__name__:
         raise TypeError(f"mesh_resource={resource!r}: pass a te_cgemm.MeshResource.")
-    return MeshResource(*(getattr(resource, each.name, None) for each in fields(MeshResource)))
+    return MeshResource(*(getattr(resource, field.name, None) for field in fields(MeshResource)))

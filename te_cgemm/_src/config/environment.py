@@ -48,12 +48,14 @@ class Variable(enum.StrEnum):
         return self.read() == "1"
 
     def write(self, value: str | None) -> str | None:
-        """None unsets it. Returns what it was."""
+        """Set the variable, or unset it for None, and return its previous value."""
         before = os.environ.pop(self, None)
-        os.environ.update({} if value is None else {self: value})
+        if value is not None:
+            os.environ[self] = value
         return before
 
     def suggest(self, value: str) -> None:
+        """Set the variable unless it is set already."""
         os.environ.setdefault(self, value)
 
 
@@ -68,12 +70,12 @@ COMPILED_IN = (
 
 
 def whole() -> dict[str, str]:
-    """A copy, to hand to a child process or to find a launcher's variables in."""
+    """Return a copy of the environment, to hand to a child process or to find a launcher's variables in."""
     return dict(os.environ)
 
 
 def xla_flags() -> dict[str, str]:
-    """Those in XLA_FLAGS, by their names without the dashes."""
+    """Return the flags in XLA_FLAGS, by their names without the dashes."""
     flags = (flag.partition("=") for flag in (Variable.XLA_FLAGS.read() or "").split())
     return {name.lstrip("-"): value or "true" for name, _, value in flags}
 
@@ -86,9 +88,9 @@ def follow_compiled_in(note: Callable[[tuple[str | None, ...]], None]) -> None:
 
     def changed(name: str) -> None:
         if name in COMPILED_IN:
-            note(tuple(each.read() for each in COMPILED_IN))
+            note(tuple(variable.read() for variable in COMPILED_IN))
 
-    class Followed(type(os.environ)):  # type: ignore[misc]
+    class WatchedEnviron(type(os.environ)):  # type: ignore[misc]
         def __setitem__(self, name: str, value: str) -> None:
             super().__setitem__(name, value)
             changed(name)
@@ -98,5 +100,5 @@ def follow_compiled_in(note: Callable[[tuple[str | None, ...]], None]) -> None:
             changed(name)
 
     if type(os.environ) is not dict:  # As under `mock.patch("os.environ", {...})`, which is not the environment.
-        os.environ.__class__ = Followed
+        os.environ.__class__ = WatchedEnviron
     changed(COMPILED_IN[0])

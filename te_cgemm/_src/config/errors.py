@@ -1,6 +1,9 @@
 """The exit statuses of the commands, and the errors that lead to them."""
 
-PASSED, WRONG, USAGE, BROKEN = 0, 1, 2, 3
+PASSED = 0
+WRONG = 1
+USAGE = 2
+BROKEN = 3
 
 
 class UsageError(ValueError):

@@ -7,8 +7,13 @@ from te_cgemm._src.config.errors import UsageError
 _SLURM_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch script and salloc's shell are steps of one task each.
 _ONLY_IN_A_JOB = (Variable.JAX_COORDINATOR, Variable.COORDINATOR_ADDRESS, "JOB_COMPLETION_INDEX")
 _SIZES = (
-    *("JAX_NUM_PROCESSES", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"),
-    *("MV2_COMM_WORLD_SIZE", "FLUX_JOB_SIZE", "LWS_GROUP_SIZE"),
+    "JAX_NUM_PROCESSES",
+    "WORLD_SIZE",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "FLUX_JOB_SIZE",
+    "LWS_GROUP_SIZE",
 )
 _RANKS = ("JAX_PROCESS_ID", "RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID")
 HOW_TO_JOIN = f"To join them, set JAX_PROCESS_ID, JAX_NUM_PROCESSES and {Variable.JAX_COORDINATOR}."

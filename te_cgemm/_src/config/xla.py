@@ -43,7 +43,7 @@ _UNROLLED: Options = {"xla_gpu_enable_while_loop_double_buffering": True}
 
 
 def compiler_options(*, fsdp: bool = False, copy_engines: bool = False) -> dict[str, Any]:
-    """Settings for the outermost `jax.jit(step, compiler_options=...)`, limited to those that this XLA accepts.
+    """Return settings for the outermost `jax.jit(step, compiler_options=...)`, limited to those that this XLA accepts.
 
     Args:
         fsdp: Whether to merge a layer's FSDP gathers too. Without FSDP that gains nothing.
@@ -58,27 +58,32 @@ def compiler_options(*, fsdp: bool = False, copy_engines: bool = False) -> dict[
     if has_two_streams:
         options |= _TWO_STREAMS
     if fsdp:
-        options |= _MERGED_GATHERS | (_UNROLLED if has_two_streams else {})  # On one stream, unrolling exposes more.
+        options |= _MERGED_GATHERS
+        if has_two_streams:  # On one stream, unrolling exposes more.
+            options |= _UNROLLED
     if copy_engines:
         options |= COPY_ENGINES
     return _accepted(options)
 
 
 def tunings_for_plain(has_loop: bool) -> list[Options]:
-    """What a user without our layers might add. Which is best differs from step to step."""
-    return [_accepted(each) for each in (*_FOR_PLAIN, *[_UNROLLED] * has_loop)]
+    """Return the sets of options that a user without our layers might add. Which is best differs from step to step."""
+    tunings = list(_FOR_PLAIN)
+    if has_loop:
+        tunings.append(_UNROLLED)
+    return [_accepted(options) for options in tunings]
 
 
 def communicators_are_independent() -> bool:
-    """XLA splits communicators from larger ones, and NCCL runs those in turn even on two streams.
+    """Return whether communicator splitting is off. XLA reads that switch only from XLA_FLAGS.
 
-    XLA reads the switch for that only from XLA_FLAGS.
+    With it on, XLA splits communicators from larger ones, and NCCL runs those in turn even on two streams.
     """
     return not _is_on(xla_flags().get(_SPLITTING, True))
 
 
 def permutes_are_connected(options: Mapping[str, Any]) -> bool:
-    """Whether a permute's communicator has only the devices that send to each other, given a program's options."""
+    """Return whether, with these options, a permute's communicator has only the devices that send to each other."""
     return _is_on({**xla_flags(), **options}.get(CONNECTED, False))
 
 

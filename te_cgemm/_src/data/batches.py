@@ -16,6 +16,8 @@ from te_cgemm._src.data.placer import Placer
 from te_cgemm._src.data.reader import END, Reader
 from te_cgemm._src.hardware.exchange import all_gather
 
+RowCounts = list[int | None]  # The rows of each rank's batch, or None for a rank that has run out.
+
 _TOPIC = "batches"
 
 
@@ -72,16 +74,16 @@ def _iterate(
             return
         if None in counts:
             raise ValueError(f"The ranks {_ended(counts)} have no batch at all. Give every rank at least one.")
-        size = size or max(*counts, 1)
+        size = size or max(_most_rows(counts), 1)
         if not placer.per_process and size % size_of(placer.default_axes, placer.mesh):
             placer = dataclasses.replace(placer, default_axes=without_ep)  # The layers then split the sequence over EP.
         size = _full_size(size, placer.row_multiple(batch), last)
 
         previous = batch
         while any(count is not None for count in counts):
-            if max(count or 0 for count in counts) > size:
+            if _most_rows(counts) > size:
                 raise ValueError(
-                    f"A batch has {max(count or 0 for count in counts)} rows, where a full one has {size}. Pass the "
+                    f"A batch has {_most_rows(counts)} rows, where a full one has {size}. Pass the "
                     'largest number as batch_size, with last="pad".'
                 )
             if None in counts and last == "pad" and placer.per_process:
@@ -109,7 +111,7 @@ def _full_size(rows: int, multiple: int, last: str) -> int:
     return math.ceil(rows / multiple) * multiple
 
 
-def _drop_the_last(reader: Reader, placer: Placer, counts: list[Any], last: str, size: int) -> None:
+def _drop_the_last(reader: Reader, placer: Placer, counts: RowCounts, last: str, size: int) -> None:
     """End at a batch that is short or that some ranks lack, or raise if that is not what `last` asks for."""
     if None in counts:
         ran_out = f"The ranks {_ended(counts)} ran out of batches before the others"
@@ -119,7 +121,8 @@ def _drop_the_last(reader: Reader, placer: Placer, counts: list[Any], last: str,
             raise ValueError(f'{ran_out}. Pass last="pad" to go on, or last="drop" to stop there.')
         warnings.warn(f"{ran_out}, whose remaining ones are dropped.", stacklevel=3)
         return
-    short = f"A batch has {min(counts)} rows, where a full one has {size}"
+    fewest_rows = min(count or 0 for count in counts)
+    short = f"A batch has {fewest_rows} rows, where a full one has {size}"
     if last != "drop":
         raise ValueError(f'{short}. Pass last="pad", or last="drop" if it is the last.')
     reader.take()
@@ -131,19 +134,22 @@ def _drop_the_last(reader: Reader, placer: Placer, counts: list[Any], last: str,
 
 
 def _with_empty_batches_where_ended(placer: Placer, batch: Any, previous: Any, size: int) -> tuple[Any, jax.Array]:
-    """A rank that has run out gives no rows, and takes the leaves that have none from a rank that goes on."""
+    """Return the padded batch and its mask, when some ranks have run out.
+
+    Such a rank gives no rows, and takes the leaves that have none from a rank that goes on.
+    """
     own = None if batch is END else [leaf.values.tolist() for leaf in placer.leaves(batch) if not leaf.has_rows]
-    whole = iter(next(values for values in all_gather(_TOPIC, own) if values is not None))
+    leaves_without_rows = iter(next(values for values in all_gather(_TOPIC, own) if values is not None))
     if batch is END:
         leaves = [
-            leaf.values[:0] if leaf.has_rows else np.array(next(whole), leaf.values.dtype)
+            leaf.values[:0] if leaf.has_rows else np.array(next(leaves_without_rows), leaf.values.dtype)
             for leaf in placer.leaves(previous)
         ]
         batch = jax.tree.unflatten(jax.tree.structure(previous), leaves)
     return placer.place(batch, size), placer.mask(batch, size)
 
 
-def _peek_on_all_ranks(reader: Reader, placer: Placer) -> tuple[Any, list[Any]]:
+def _peek_on_all_ranks(reader: Reader, placer: Placer) -> tuple[Any, RowCounts]:
     """Return the batch, and each rank's rows or None at its end. An error on one rank is raised on all."""
     try:
         batch = reader.peek()
@@ -162,7 +168,7 @@ def _peek_on_all_ranks(reader: Reader, placer: Placer) -> tuple[Any, list[Any]]:
 
 
 def _require_agreement(reports: list[dict[str, Any]], per_process: bool) -> None:
-    """JAX takes it on trust that the copies of a shard are equal. If they are not, each device uses its own."""
+    """Raise if the copies of a shard differ. JAX takes their equality on trust, and each device would use its own."""
     first: dict[str, tuple[int, str]] = {}
     for rank, report in enumerate(reports):
         for key, checksum in report["checksums"].items():
@@ -177,5 +183,9 @@ def _require_agreement(reports: list[dict[str, Any]], per_process: bool) -> None
                 raise ValueError(f"The ranks {other} and {rank} share {leaf}, but gave different values. {remedy}.")
 
 
-def _ended(counts: list[Any]) -> list[int]:
+def _most_rows(counts: RowCounts) -> int:
+    return max(count or 0 for count in counts)
+
+
+def _ended(counts: RowCounts) -> list[int]:
     return [rank for rank, count in enumerate(counts) if count is None]

@@ -26,7 +26,7 @@ class Leaf(NamedTuple):
 
 @dataclass(frozen=True)
 class Placer:
-    """A block is the run of rows that one device holds."""
+    """The rules that place a host batch on the mesh. A block is the run of rows that one device holds."""
 
     mesh: Mesh
     specs: Any  # The user's, or None.
@@ -42,7 +42,8 @@ class Placer:
         found = []
         for (path, values), spec in zip(leaves, specs, strict=True):
             has_rows = values.ndim > 0 and (self.specs is None or bool(len(spec) and spec[0]))
-            found.append(Leaf(f"batch{jax.tree_util.keystr(path)}", values, spec if values.ndim else jax.P(), has_rows))
+            name = f"batch{jax.tree_util.keystr(path)}"
+            found.append(Leaf(name, values, spec if values.ndim else jax.P(), has_rows))
         return found
 
     def rows(self, batch: Any) -> int:
@@ -75,8 +76,10 @@ class Placer:
         return jax.tree.unflatten(jax.tree.structure(batch), [self._place(leaf, size) for leaf in self.leaves(batch)])
 
     def mask(self, batch: Any, size: int) -> jax.Array:
+        """Return a global array that is True for the real rows, and False for the padding."""
         first = next(leaf for leaf in self.leaves(batch) if leaf.has_rows)
-        return self._place(first._replace(values=np.ones(len(first.values), bool), spec=jax.P(first.spec[0])), size)
+        real_rows = first._replace(values=np.ones(len(first.values), bool), spec=jax.P(first.spec[0]))
+        return self._place(real_rows, size)
 
     def _own_blocks(self, leaf: Leaf) -> tuple[int, ...]:
         """Return the blocks of a leaf that this process is given."""
@@ -85,11 +88,14 @@ class Placer:
         return tuple(range(size_of(leaf.row_axes, self.mesh)))
 
     def _place(self, leaf: Leaf, size: int) -> jax.Array:
-        values, shape = leaf.values, leaf.values.shape
+        values = leaf.values
+        shape = values.shape
         if leaf.has_rows:
             if len(values) < size:
-                values = np.pad(values, [(0, size - len(values)), *[(0, 0)] * (values.ndim - 1)])
-            shape = (size // len(self._own_blocks(leaf)) * size_of(leaf.row_axes, self.mesh), *shape[1:])
+                other_dims = [(0, 0)] * (values.ndim - 1)
+                values = np.pad(values, [(0, size - len(values)), *other_dims])
+            rows_per_block = size // len(self._own_blocks(leaf))
+            shape = (rows_per_block * size_of(leaf.row_axes, self.mesh), *shape[1:])
         return jax.make_array_from_process_local_data(NamedSharding(self.mesh, leaf.spec), values, shape)
 
 
@@ -108,7 +114,7 @@ def _blocks_of_this_process(mesh: Mesh, axes: Axes) -> tuple[int, ...]:
 
 
 def _require_integers_to_fit(leaf: Leaf) -> None:
-    """Without 64-bit mode JAX would wrap larger ones around."""
+    """Raise for integers that JAX would wrap around without its 64-bit mode."""
     dtype = jax.dtypes.canonicalize_dtype(leaf.values.dtype)
     if dtype != leaf.values.dtype and dtype.kind in "iu" and not np.array_equal(leaf.values.astype(dtype), leaf.values):
         raise ValueError(

@@ -14,7 +14,7 @@ END = object()
 
 
 class _Failure(NamedTuple):
-    """It waits its turn like a batch. Otherwise a later pass would take a loader that has died for one that ended."""
+    """A loader's error, queued like a batch. Otherwise a later pass would take a dead loader for one that ended."""
 
     error: BaseException
 
@@ -48,7 +48,8 @@ class Reader:
         try:
             self._loader = iter(batches)
         except Exception as error:
-            self._loader, failure = iter([]), _Failure(error)
+            self._loader = iter([])
+            failure = _Failure(error)
         self._backlog = _backlogs.setdefault(id(self._loader), _Backlog(self._loader))
         if failure:
             self._add(failure)
@@ -69,7 +70,7 @@ class Reader:
         return batch
 
     def take(self) -> None:
-        """Pass the batch that `peek` returned."""
+        """Remove the batch that `peek` returned."""
         with self._backlog.changed:
             self._backlog.batches.popleft()
             self._backlog.changed.notify_all()

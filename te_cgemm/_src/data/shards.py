@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, Sharding
 
 from te_cgemm._src.core.layout import from_spec
 from te_cgemm._src.core.mesh import size_of
@@ -26,21 +26,26 @@ class PaddedArray:
 
 @dataclass(frozen=True)
 class LocalShard:
-    """`data` is `index` of an array with `global_shape` and `sharding`. Copies of it differ in `replica_id`."""
+    """One device's part of a global array.
 
-    data: Any
+    `data` is `index` of an array with `global_shape` and `sharding`. Copies of it differ in `replica_id`.
+    """
+
+    data: jax.Array | np.ndarray
     index: Index
     replica_id: int
-    device: Any
+    device: jax.Device
     global_shape: tuple[int, ...]
-    sharding: Any
+    sharding: Sharding
 
 
 def local_shards(array: jax.Array | PaddedArray) -> list[LocalShard]:
-    """This process's shards of `array`, without padding, in the order of the devices' ids."""
-    whole, shards = array.padded if isinstance(array, PaddedArray) else array, []
+    """Return this process's shards of `array`, without padding, in the order of the devices' ids."""
+    whole = array.padded if isinstance(array, PaddedArray) else array
+    shards = []
     for shard in sorted(whole.addressable_shards, key=lambda shard: shard.device.id):
-        index, data = _clipped(shard.index, array.shape), shard.data
+        index = _clipped(shard.index, array.shape)
+        data = shard.data
         if _shape_of(index) != data.shape:
             data = np.asarray(data)[tuple(map(slice, _shape_of(index)))]
         shards.append(LocalShard(data, index, shard.replica_id, shard.device, array.shape, whole.sharding))
@@ -50,11 +55,11 @@ def local_shards(array: jax.Array | PaddedArray) -> list[LocalShard]:
 def from_local_shards(
     shards: Sequence[Any], shape: Sequence[int] | None = None, sharding: Any = None
 ) -> jax.Array | PaddedArray:
-    """The global array that has these shards on this process. Call it on every process.
+    """Return the global array that has these shards on this process. Call it on every process.
 
     Args:
         shards: What `local_shards` gives, or one array for each local device of `sharding`, in the order of their ids.
-        shape, sharding: Of the global array. A `LocalShard` knows them.
+        shape, sharding: The global array's shape and sharding. A `LocalShard` knows them.
 
     Returns:
         A `PaddedArray` if the mesh does not divide `shape`, else a `jax.Array`.
@@ -64,7 +69,9 @@ def from_local_shards(
     """
     if shards and isinstance(shards[0], LocalShard):
         shards = sorted(shards, key=lambda shard: shard.device.id)
-        shape, sharding = shards[0].global_shape if shape is None else shape, sharding or shards[0].sharding
+        if shape is None:
+            shape = shards[0].global_shape
+        sharding = sharding or shards[0].sharding
     if shape is None or sharding is None:
         raise TypeError("from_local_shards got plain arrays, so it needs shape= and sharding=.")
     shape = tuple(shape)
@@ -76,9 +83,11 @@ def from_local_shards(
         )
     blocks = [shard.data if isinstance(shard, LocalShard) else shard for shard in shards]
     blocks = [block if isinstance(block, jax.Array) else np.asarray(block) for block in blocks]
-    placed, full = [], sharding.shard_shape(padded)
+    shard_shape = sharding.shard_shape(padded)
+    placed = []
     for number, (block, (device, index)) in enumerate(zip(blocks, indices, strict=True)):
-        if block.shape != (wanted := _shape_of(_clipped(index, shape))):
+        wanted = _shape_of(_clipped(index, shape))
+        if block.shape != wanted:
             raise ValueError(
                 f"shards[{number}] has shape {block.shape}. For {device} of an array {shape}, give {wanted}."
             )
@@ -86,13 +95,13 @@ def from_local_shards(
             raise ValueError(
                 f"shards[{number}] has dtype {block.dtype} and shards[0] has {blocks[0].dtype}. Cast them alike."
             )
-        widths = [(0, length - has) for length, has in zip(full, wanted, strict=True)]
-        placed.append(jax.device_put(block if wanted == full else np.pad(block, widths), device))
+        padding = [(0, full - given) for full, given in zip(shard_shape, wanted, strict=True)]
+        placed.append(jax.device_put(block if wanted == shard_shape else np.pad(block, padding), device))
     array = jax.make_array_from_single_device_arrays(padded, sharding, placed)
     return array if padded == shape else PaddedArray(array, shape)
 
 
-def _padded_shape(shape: tuple[int, ...], sharding: Any) -> tuple[int, ...]:
+def _padded_shape(shape: tuple[int, ...], sharding: Sharding) -> tuple[int, ...]:
     if not isinstance(sharding, NamedSharding):
         return shape
     if len(sharding.spec) > len(shape):

@@ -32,12 +32,12 @@ class ChannelRates(NamedTuple):
     """The GB/s of each NCCL channel that a permute gets."""
 
     small_message: float
-    large_message: float  # For which NCCL has added channels.
+    large_message: float  # NCCL adds channels for these.
 
 
 class Calibration(NamedTuple):
-    collectives: Mapping[CollectiveKind, tuple[Line, ...]]  # For each of GROUP_SIZES.
-    permute: Line  # With so many channels that the link is the limit.
+    collectives: Mapping[CollectiveKind, tuple[Line, ...]]  # A kind has one line for each of GROUP_SIZES.
+    permute: Line  # It holds with so many channels that the link is the limit.
     channels: Mapping[CollectiveKind, ChannelRates]
     gemm_tflops: tuple[tuple[int, ...], ...]  # In bfloat16. A row for each of GEMM_OUTPUTS, and a column for each k.
 

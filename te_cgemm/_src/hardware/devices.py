@@ -12,9 +12,11 @@ from te_cgemm._src.hardware import gpus
 
 
 def claim(ids: Sequence[int] | None, count: int | None) -> gpus.Claim:
+    """Return the GPUs that this process sees and what it asks for. The environment fills in an argument of None."""
     if ids is None:
         ids = gpus.parse_device_ids(Variable.LOCAL_DEVICE_IDS.read() or None)
-    count = int(Variable.DEVICES_PER_PROCESS.read() or 0) or None if count is None else count
+    if count is None:
+        count = int(Variable.DEVICES_PER_PROCESS.read() or 0) or None
     bad_ids = ids is not None and (not ids or min(ids) < 0 or count not in (None, len(ids)))
     if bad_ids or (count is not None and count < 1):
         given = f"local_device_ids={ids} and num_devices_per_process={count}"
@@ -24,21 +26,28 @@ def claim(ids: Sequence[int] | None, count: int | None) -> gpus.Claim:
 
 
 def take_alone(ids: Sequence[int] | None, count: int | None) -> None:
-    """For a job of one process. Explicit ids count even where no GPU was found, because CUDA may yet find some."""
+    """Take the devices for a job of one process.
+
+    Explicit ids count even where no GPU was found, because CUDA may yet find some.
+    """
     asked = claim(ids, count)
-    if taken := gpus.assign([asked])[0] if asked.visible else asked.ids:
+    taken = gpus.assign([asked])[0] if asked.visible else asked.ids
+    if taken:
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, taken)))
     take_cpus(asked)
 
 
 def take_cpus(asked: gpus.Claim) -> None:
-    if not asked.visible and (count := asked.count or len(asked.ids or ())):
+    count = asked.count or len(asked.ids or ())
+    if count and not asked.visible:
         jax.config.update("jax_num_cpu_devices", count)
 
 
 def connect_cpu_groups() -> None:
-    """Gloo connects a group at its first collective, and gives up on a rank that is 30 s late. So connect the groups
-    of every regular mesh now, while all ranks are here."""
+    """Connect the groups of every regular mesh now, while all ranks are here.
+
+    Gloo connects a group at its first collective, and gives up on a rank that is 30 s late.
+    """
     devices = np.array(sorted(jax.devices(), key=lambda device: (device.process_index, device.id)))
     count = len(devices)
     divisors = [size for size in range(1, count + 1) if count % size == 0]
@@ -56,5 +65,5 @@ def connect_cpu_groups() -> None:
         return total
 
     mesh = jax.sharding.Mesh(devices, "all")
-    on_each = jax.shard_map(connect, mesh=mesh, in_specs=(), out_specs=jax.P("all"), check_vma=False)
-    jax.jit(on_each)().block_until_ready()
+    connect_all = jax.shard_map(connect, mesh=mesh, in_specs=(), out_specs=jax.P("all"), check_vma=False)
+    jax.jit(connect_all)().block_until_ready()

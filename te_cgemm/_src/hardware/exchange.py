@@ -14,14 +14,15 @@ _rounds: defaultdict[str, "itertools.count[int]"] = defaultdict(itertools.count)
 
 
 def all_gather(topic: str, value: Any) -> list[Any]:
-    """Each rank's JSON `value`, in rank order. All ranks must call this equally often for a `topic`."""
+    """Return each rank's JSON `value`, in rank order. All ranks must call this equally often for a `topic`."""
     client = coordination_client()
     if client is None:
         return [json.loads(json.dumps(value))]
-    number, rank = next(_rounds[topic]), jax.process_index()
-    client.key_value_set(f"te_cgemm/{topic}/{number}/{rank}", json.dumps(value))
-    keys = [f"te_cgemm/{topic}/{number}/{peer}" for peer in range(jax.process_count())]
+    round_number = next(_rounds[topic])
+    rank = jax.process_index()
+    client.key_value_set(f"te_cgemm/{topic}/{round_number}/{rank}", json.dumps(value))
+    keys = [f"te_cgemm/{topic}/{round_number}/{peer}" for peer in range(jax.process_count())]
     values = [json.loads(client.blocking_key_value_get(key, _FOREVER_MS)) for key in keys]
-    if number:  # Every rank has reached this round, so it has read the last one.
-        client.key_value_delete(f"te_cgemm/{topic}/{number - 1}/{rank}")
+    if round_number:  # Every rank has reached this round, so it has read the last one.
+        client.key_value_delete(f"te_cgemm/{topic}/{round_number - 1}/{rank}")
     return values

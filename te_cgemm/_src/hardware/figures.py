@@ -49,8 +49,8 @@ class Hardware:
     calibration: str = "H100"
 
     def __post_init__(self) -> None:
-        held = self.link_sms, self.network_sms
-        if self.gpus_per_host < 1 or min(held) < 0 or sum(held) >= self.sms:
+        nccl_sms = (self.link_sms, self.network_sms)
+        if self.gpus_per_host < 1 or min(nccl_sms) < 0 or sum(nccl_sms) >= self.sms:
             raise ValueError(
                 f"gpus_per_host={self.gpus_per_host}, link_sms={self.link_sms}, network_sms={self.network_sms}: give a "
                 f"host at least one GPU, and leave the GEMMs at least one of the {self.sms} SMs."

@@ -14,7 +14,7 @@ INSTALL_CUDA = 'Install it with `pip install ".[cuda13]"` in the te_cgemm checko
 
 
 def visible_gpus() -> list[str]:
-    """A name for each GPU that CUDA would show this process, in CUDA's order."""
+    """Return a name for each GPU that CUDA would show this process, in CUDA's order."""
     listed = re.findall(r"^GPU \d+:.*\(UUID: (\S+)\)", _nvidia_smi("-L"), re.MULTILINE)
     listed = listed or sorted(glob.glob("/dev/nvidia[0-9]*"))  # A container may have GPUs and no nvidia-smi.
     mask = Variable.VISIBLE_GPUS.read()
@@ -51,9 +51,11 @@ def has_nvlink() -> bool:
 
 
 def nvlink_between_all() -> bool | None:
-    """Of this host's GPUs, if two or more can be seen. A bridge joins only two of them."""
+    """Return whether NVLink joins all of this host's GPUs, or None with fewer than two. A bridge joins only a pair."""
     rows = [line.split()[1:] for line in _nvidia_smi("topo", "-m").splitlines() if re.match(r"GPU\d+\s", line)]
-    return all(re.fullmatch(r"X|NV\d+", cell) for row in rows for cell in row[: len(rows)]) if len(rows) > 1 else None
+    if len(rows) < 2:
+        return None
+    return all(re.fullmatch(r"X|NV\d+", cell) for row in rows for cell in row[: len(rows)])
 
 
 def jax_has_cuda() -> bool:
@@ -65,9 +67,11 @@ def allows_gpus(jax_platforms: str | None) -> bool:
 
 
 def usable_gpus(jax_platforms: str | None) -> tuple[list[str], bool]:
-    """Those that JAX would take, and whether there are some that it lacks the CUDA support for."""
+    """Return the GPUs that JAX would take, and whether there are some that it lacks the CUDA support for."""
     visible = visible_gpus() if allows_gpus(jax_platforms) else []
-    return (visible, False) if not visible or jax_has_cuda() else ([], True)
+    if visible and not jax_has_cuda():
+        return [], True
+    return visible, False
 
 
 def require_gpus() -> list[str]:
@@ -100,14 +104,15 @@ class Claim:
 
 
 def assign(claims: Sequence[Claim]) -> list[list[int]]:
-    """Each rank's indices into its own visible GPUs. Ranks that see the same ones take them in turn."""
+    """Return each rank's indices into its own visible GPUs. Ranks that see the same ones take them in turn."""
     views = [(claim.host, *claim.visible) for claim in claims]
-    alone = len(set(views)) == len(views)
-    default_count = max(1, min(len(claim.visible) for claim in claims)) if alone else 1
+    views_differ = len(set(views)) == len(views)
+    default_count = max(1, min(len(claim.visible) for claim in claims)) if views_differ else 1
     owners: dict[tuple[str, str], int] = {}
     assigned = []
     for rank, claim in enumerate(claims):
-        count, turn = claim.count or default_count, views[:rank].count(views[rank])
+        count = claim.count or default_count
+        turn = views[:rank].count(views[rank])
         ids = list(claim.ids or range(turn * count, (turn + 1) * count))
         if claim.share and claim.visible:
             ids = [index % len(claim.visible) for index in ids]
@@ -117,7 +122,8 @@ def assign(claims: Sequence[Claim]) -> list[list[int]]:
                 f"{len(claim.visible)}. Start fewer ranks on that host, or show them more GPUs."
             )
         for index in ids:
-            if (owner := owners.setdefault((claim.host, claim.visible[index]), rank)) != rank and not claim.share:
+            owner = owners.setdefault((claim.host, claim.visible[index]), rank)
+            if owner != rank and not claim.share:
                 raise UsageError(
                     f"Ranks {owner} and {rank} on {claim.host} would both use {claim.visible[index]}. "
                     "Give each its own with --local-device-ids or CUDA_VISIBLE_DEVICES."

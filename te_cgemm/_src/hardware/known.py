@@ -1,7 +1,6 @@
 """What the table of GPUs says of the devices that a call runs on."""
 
 from collections import Counter
-from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
@@ -15,7 +14,7 @@ from te_cgemm._src.hardware.specs import CALIBRATED, H100, spec_of
 hosts_by_process: dict[int, int] = {}  # Filled in by `initialize`.
 
 
-def host_of(device: Any) -> int:
+def host_of(device: jax.Device) -> int:
     """Return a number for the device's host. On GPUs, JAX's slice index tells hosts or NVLink domains apart."""
     index = getattr(device, "slice_index", None) if device.platform != "cpu" else None
     return hosts_by_process.get(device.process_index, 0) if index is None else index

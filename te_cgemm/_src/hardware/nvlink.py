@@ -12,12 +12,17 @@ _on_this_host = functools.cache(gpus.nvlink_between_all)
 
 
 def survey() -> None:
-    """All ranks must call this."""
+    """Collect every rank's answer for its host. All ranks must call this."""
     _answers[:] = all_gather("nvlink", _on_this_host())
 
 
 def joins_all_gpus() -> bool | None:
-    """None if no rank sees two GPUs, or if the ranks of a job that we did not start could not compare."""
-    answers = _answers or ([_on_this_host()] if jax.process_count() == 1 else [])
-    known = [each for each in answers if each is not None]
+    """Return whether NVLink joins the GPUs of every host.
+
+    The answer is None if no rank sees two GPUs, or if the ranks of a job that we did not start could not compare.
+    """
+    answers = _answers
+    if not answers and jax.process_count() == 1:
+        answers = [_on_this_host()]
+    known = [answer for answer in answers if answer is not None]
     return all(known) if known else None

@@ -3,7 +3,11 @@
 import re
 from typing import NamedTuple
 
-AMPERE, ADA, HOPPER, BLACKWELL = 8.0, 8.9, 9.0, 10.0  # Compute capabilities.
+# Compute capabilities.
+AMPERE = 8.0
+ADA = 8.9
+HOPPER = 9.0
+BLACKWELL = 10.0
 
 
 class GpuSpec(NamedTuple):

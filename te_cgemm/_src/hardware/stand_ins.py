@@ -14,11 +14,14 @@ from te_cgemm._src.hardware.specs import TARGETS
 
 
 def h100_devices(count: int) -> list[Any]:
-    """`count` stand-ins for `make_mesh(devices=...)`. Steps compile for them with JAX's CUDA plugin, and cannot run."""
+    """Return `count` stand-ins for H100s, to pass as `make_mesh(devices=...)`.
+
+    Steps compile for them with JAX's CUDA plugin, and cannot run.
+    """
     return stand_in_devices("h100", count)
 
 
-def stand_in_devices(target: str, count: int) -> list[Any]:
+def stand_in_devices(target: str, count: int) -> list[jax.Device]:
     if not jax_has_cuda():
         raise UsageError(
             f'Compiling for {target.upper()}s needs JAX\'s CUDA plugin, but no GPU: pip install "jax[cuda13]".'
@@ -31,7 +34,7 @@ def stand_in_devices(target: str, count: int) -> list[Any]:
     return list(description.devices)[:count]
 
 
-def is_stand_in(device: Any) -> bool:
+def is_stand_in(device: jax.Device) -> bool:
     return device.platform == "gpu" and device not in jax.devices()
 
 
@@ -42,7 +45,7 @@ def compiling_for(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
     return jax.set_mesh(mesh)
 
 
-def memory_bytes(stand_in: Any | None) -> int | None:
+def memory_bytes(stand_in: jax.Device | None) -> int | None:
     """Return what a program may use of this stand-in, or else of a local device, if that is known."""
     if stand_in is None:
         return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")

@@ -5,16 +5,24 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from types import CodeType
+from typing import Any, NamedTuple, NoReturn
+
+
+class RankFailure(NamedTuple):
+    text: str  # It continues the words "Rank N".
+    status: int
 
 
 class Ending:
-    """Calls `notify` when the main program is over, before Python waits for threads that may never end."""
+    """An observer that calls `notify` when the main program is over, before Python waits for threads that may hang."""
 
     def __init__(self, notify: Callable[[], None] = lambda: None) -> None:
-        self.is_over, self._notify = False, notify
+        self.is_over = False
+        self._notify = notify
         self._error: BaseException | None = None
-        *_, (self._outermost, _) = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        main = threading.main_thread().ident or 0
+        self._outermost = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[main])][-1]
         threading._register_atexit(self._conclude)  # type: ignore[attr-defined]
         if sys.version_info >= (3, 12):
             tool = next(tool for tool in (4, 3, 5, 2, 1, 0) if sys.monitoring.get_tool(tool) is None)
@@ -24,35 +32,41 @@ class Ending:
         else:
             sys.exit = self._exit
 
-    def failure(self) -> tuple[str, int] | None:
-        """What follows the words "Rank N", and the exit status. Before the end, it tells of what is being handled."""
+    def failure(self) -> RankFailure | None:
+        """Return how the program failed, if it did. Before its end, this describes the exception being handled."""
         error = self._error if self.is_over else sys.exception()
+        if error is None:
+            return None
         if isinstance(error, SystemExit):
             status = error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
-            return (f"exited with status {status}.", status) if status else None
+            return RankFailure(f"exited with status {status}.", status) if status else None
         status = 130 if isinstance(error, KeyboardInterrupt) else 1
-        return None if error is None else (describe(error, with_traceback=not self.is_over), status)
+        return RankFailure(describe(error, with_traceback=not self.is_over), status)
 
     @property
     def is_unknown(self) -> bool:
-        """Python 3.11 shows nothing of a `raise SystemExit`, except that the program did not return."""
-        last = dis.opname[self._outermost.f_code.co_code[self._outermost.f_lasti]]
-        return self.is_over and self._error is None and not last.startswith("RETURN")
+        """Whether the status is unknown. Of a `raise SystemExit`, Python 3.11 shows only that there was no return."""
+        last_opcode = dis.opname[self._outermost.f_code.co_code[self._outermost.f_lasti]]
+        return self.is_over and self._error is None and not last_opcode.startswith("RETURN")
 
     def _conclude(self) -> None:
-        if (trace := getattr(sys, "last_traceback", None)) and trace.tb_frame is self._outermost:
+        trace = getattr(sys, "last_traceback", None)
+        if trace and trace.tb_frame is self._outermost:
             self._error = sys.last_value
         self.is_over = True
         self._notify()
 
-    def _on_unwind(self, code: Any, offset: int, error: BaseException) -> None:
+    def _on_unwind(self, code: CodeType, offset: int, error: BaseException) -> None:
         if code is self._outermost.f_code and sys._getframe(1) is self._outermost:
             self._error = error
 
     def _exit(ending, status: Any = None, /) -> NoReturn:
+        """Stand in for `sys.exit` on Python 3.11, and record the status only if nothing catches the exception."""
+
         class Witness:
-            def __del__(self) -> None:  # With no frame beneath, it is the interpreter that drops the exception.
-                ending._error = ending._error if sys._getframe().f_back else SystemExit(status)
+            def __del__(self) -> None:
+                if sys._getframe().f_back is None:  # With no frame beneath, the interpreter drops the exception.
+                    ending._error = SystemExit(status)
 
         errors = [SystemExit(status)]  # A variable would keep the exception alive, through its traceback.
         vars(errors[0])["_witness"] = Witness()
@@ -61,4 +75,7 @@ class Ending:
 
 def describe(error: BaseException, with_traceback: bool = True) -> str:
     summary = f"raised {traceback.format_exception_only(error)[0].splitlines()[0]}"
-    return f"{summary}\n{''.join(traceback.format_exception(error)).rstrip()[-100_000:]}" if with_traceback else summary
+    if not with_traceback:
+        return summary
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    return f"{summary}\n{trace[-100_000:]}"

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from te_cgemm._src.compat import runtime
 from te_cgemm._src.config.errors import BROKEN
-from te_cgemm._src.launch.ending import Ending
+from te_cgemm._src.launch.ending import Ending, RankFailure
 from te_cgemm._src.launch.output import say
 from te_cgemm._src.launch.ranks import SIGNALS, helper_command
 from te_cgemm._src.launch.wire import STACK_SIGNAL, Message, encode
@@ -27,27 +27,30 @@ _PEER_WAIT_S = 2  # Ranks that end alike do so within this of each other.
 
 
 class Guard:
-    """From its creation on, any failure of this rank ends the job, and any failure of the job ends this rank."""
+    """The rank's link to its watchdog. Once it exists, a failure of either the rank or the job ends the other."""
 
     def __init__(self, rank: int, setup: Message, fds: dict[str, int | None]) -> None:
-        self._rank, self._pid, self._status = rank, os.getpid(), BROKEN
+        self._rank = rank
+        self._pid = os.getpid()
+        self._status = BROKEN
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._started, self._released = False, threading.Event()
-        self._socket, theirs = socket.socketpair()
+        self._started = False
+        self._released = threading.Event()
+        self._socket, watchdog_socket = socket.socketpair()
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115  (open for the life of the process)
         faulthandler.register(STACK_SIGNAL, self._stacks)
         fds = fds | {"stack_fd": self._stacks.fileno()}
         # Schedulers signal a rank's group, or all its descendants. The watchdog inherits the mask, and outlasts that.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         self._watchdog = subprocess.Popen(
-            helper_command("te_cgemm._src.launch.watchdog", theirs.fileno()),
+            helper_command("te_cgemm._src.launch.watchdog", watchdog_socket.fileno()),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno(), *(fd for fd in fds.values() if fd is not None)],
+            pass_fds=[watchdog_socket.fileno(), *(fd for fd in fds.values() if fd is not None)],
             start_new_session=True,
         )
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        theirs.close()
+        watchdog_socket.close()
         self._send("setup", pid=self._pid, **setup, **fds)
         self._ending = Ending(self._report_failure)
         threading.Thread(target=self._listen, name="te_cgemm-guard", daemon=True).start()
@@ -84,8 +87,10 @@ class Guard:
         self._watchdog.wait()
 
     def _report_failure(self) -> None:
-        if os.getpid() == self._pid and (failure := self._ending.failure()):
-            self._send("fault", kind="raised", text=failure[0], status=failure[1])
+        if os.getpid() != self._pid:
+            return
+        if failure := self._ending.failure():
+            self._send("fault", kind="raised", text=failure.text, status=failure.status)
 
     def _send(self, kind: str, /, **fields: Any) -> None:
         with contextlib.suppress(OSError):  # `_listen` deals with a dead watchdog.
@@ -99,7 +104,8 @@ class Guard:
                     self._inbox.put(message)
                 elif message["type"] == "verdict":
                     self._status = message["status"] if message["rank"] in (None, self._rank) else BROKEN
-                    self._send("busy" if self._started and self._cleans_up(message) else "leaving", orderly=False)
+                    is_busy = self._started and self._start_cleanup(message)
+                    self._send("busy" if is_busy else "leaving", orderly=False)
                 elif message["orderly"]:
                     return self._released.set()
                 else:
@@ -107,9 +113,10 @@ class Guard:
         say(f"Rank {self._rank} lost its watchdog process.")
         _exit(BROKEN)
 
-    def _cleans_up(self, verdict: Message) -> bool:
-        """Whether the script is on its way out already, or has a handler for SIGTERM, which this then calls."""
-        main, handler = threading.main_thread().ident or 0, signal.getsignal(signal.SIGTERM)
+    def _start_cleanup(self, verdict: Message) -> bool:
+        """Return whether the script is on its way out already, or has a handler for SIGTERM, which this then calls."""
+        main = threading.main_thread().ident or 0
+        handler = signal.getsignal(signal.SIGTERM)
         if self._ending.is_over or sys._current_exceptions().get(main) not in (None, (None, None, None)):
             return True
         running = {frame.f_code for frame, _ in traceback.walk_stack(sys._current_frames()[main])}
@@ -120,17 +127,18 @@ class Guard:
 
 
 def exit_on_failure(rank: int, grace: float) -> None:
-    """For a job without watchdogs: a failed rank does not stay at JAX's barrier, so its launcher sees the failure."""
-    ending, failures = Ending(), queue.SimpleQueue[tuple[str, int] | None]()
+    """Keep a failed rank of a job without watchdogs from staying at JAX's barrier, so its launcher sees the failure."""
+    ending = Ending()
+    failures: queue.SimpleQueue[RankFailure | None] = queue.SimpleQueue()
 
     def wait_briefly() -> None:
         if failure := failures.get():
-            time.sleep(grace if failure[1] > 128 else _PEER_WAIT_S)  # After a signal, the others may be saving.
+            time.sleep(grace if failure.status > 128 else _PEER_WAIT_S)  # After a signal, the others may be saving.
             if runtime.coordination_client():
-                say(f"Rank {rank} {failure[0]}")
-                _exit(failure[1])
+                say(f"Rank {rank} {failure.text}")
+                _exit(failure.status)
 
-    threading.Thread(target=wait_briefly, daemon=True).start()  # None can be started at exit.
+    threading.Thread(target=wait_briefly, daemon=True).start()  # No thread can be started at exit.
     runtime.before_shutdown(lambda: failures.put(ending.failure()))
 
 

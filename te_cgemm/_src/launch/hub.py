@@ -1,4 +1,4 @@
-"""Admits the ranks of one job, and turns what their watchdogs report into one verdict."""
+"""The hub admits the ranks of one job, and turns what their watchdogs report into one verdict."""
 
 import asyncio
 import socket
@@ -19,13 +19,15 @@ _STOP_LIMIT_S = 100.0  # As long as JAX by itself bears with a rank that is stop
 
 class Hub:
     def __init__(self, size: int, token: str, coordinator_port: int) -> None:
-        self.size, self.token, self.coordinator_port = size, token, coordinator_port
-        self.collectives: dict[int, Link] = {}
+        self.size = size
+        self.token = token
+        self.coordinator_port = coordinator_port
+        self.links: dict[int, Link] = {}
         self.hellos: dict[int, Message] = {}
         self.started_at: float | None = None
         self.left: dict[int, bool] = {}  # True for a rank that left by itself, and so will come to JAX's barrier.
         self.departed: list[int] = []  # They exited without waiting, and with a status that only their launcher knows.
-        self.stopped: dict[int, tuple[float, float]] = {}  # For how long, and when that was last heard.
+        self.stopped: dict[int, tuple[float, float]] = {}  # A rank's seconds stopped, and the time of its last report.
         self.faults: list[Message] = []
         self.stacks: dict[int, str] = {}
         self.verdict: Message | None = None
@@ -54,41 +56,45 @@ class Hub:
         if self.verdict:
             link.send("verdict", **self.verdict)
             return False
-        if rank in self.collectives or hello.get("displaced") or hello["size"] != self.size:
+        if rank in self.links or hello.get("displaced") or hello["size"] != self.size:
             problem = f"Two processes claim to be rank {rank}"
             if hello["size"] != self.size:
                 problem = f"Rank {rank} expects {hello['size']} processes and rank 0 expects {self.size}"
             remedy = "Check --process-id and --num-processes, and give each job a port of its own."
             self._decide(None, f"{problem}. {remedy}")
-            return self._admit(link, hello)
-        self.collectives[rank], self.hellos[rank] = link, hello
-        if len(self.collectives) == self.size:
+            return self._admit(link, hello)  # There is a verdict now, which the newcomer gets too.
+        self.links[rank] = link
+        self.hellos[rank] = hello
+        if len(self.links) == self.size:
             self.loop.call_later(0 if self.token else _SETTLE_S, self._start)
         return True
 
     def _could_belong(self, hello: Message) -> bool:
-        """A latecomer that was already running when the job formed may be the rightful owner of its rank."""
+        """Return whether a latecomer may be its rank's rightful owner, because it was running when the job formed."""
         return not self.token and self.started_at is not None and hello["age"] > self.loop.time() - self.started_at
 
     def _start(self) -> None:
         hellos = [self.hellos[rank] for rank in range(self.size)]
         for rank, hello in enumerate(hellos):
-            ours, theirs = hellos[0]["agreed"], hello["agreed"]
-            if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
+            ours = hellos[0]["agreed"]
+            theirs = hello["agreed"]
+            name = next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None)
+            if name:
                 difference = f"{name} is {theirs.get(name)!r} on rank {rank} but {ours.get(name)!r} on rank 0"
                 return self._decide(None, f"The ranks differ: {difference}. Start them all alike.", USAGE)
         claims = [gpus.Claim(**hello["claim"]) for hello in hellos]
+        has_gpus = any(claim.visible for claim in claims)
         try:
-            devices = gpus.assign(claims) if any(each.visible for each in claims) else [each.ids for each in claims]
+            devices = gpus.assign(claims) if has_gpus else [claim.ids for claim in claims]
         except UsageError as error:
             return self._decide(None, str(error), USAGE)
         if self.verdict:
             return None
         self.started_at = self.loop.time()
-        host = min((link.ip("sockname") for link in self.collectives.values()), key=is_loopback)
-        peers = [self.collectives[rank].ip("peername") for rank in range(self.size)]
+        host = min((link.ip("sockname") for link in self.links.values()), key=is_loopback)
+        peers = [self.links[rank].ip("peername") for rank in range(self.size)]
         addresses = [host if is_loopback(peer) else peer for peer in peers]
-        for rank, link in self.collectives.items():
+        for rank, link in self.links.items():
             link.send("start", host=host, port=self.coordinator_port, addresses=addresses, device_ids=devices[rank])
         return None
 
@@ -103,14 +109,16 @@ class Hub:
                 self._release_if_all_left()
             case "departing":
                 self.departed.append(rank)
-                self.collectives[rank].send("release", orderly=True)
+                self.links[rank].send("release", orderly=True)
             case "continued":
                 self.stopped.pop(rank, None)
             case "stopped":
                 # Time counts only while another rank runs, and while this process does.
-                seconds, heard = self.stopped.get(rank, (0, now := self.loop.time()))
+                now = self.loop.time()
+                seconds, last_heard = self.stopped.get(rank, (0, now))
                 is_suspension = len(self.stopped.keys() | self.departed) == self.size
-                self.stopped[rank] = 0 if is_suspension else seconds + min(now - heard, 1), now
+                total = 0 if is_suspension else seconds + min(now - last_heard, 1)
+                self.stopped[rank] = (total, now)
                 if seconds > _STOP_LIMIT_S:
                     self._fault(rank, "died", f"was stopped by a signal, and not continued in {_STOP_LIMIT_S:g} s.")
 
@@ -128,7 +136,7 @@ class Hub:
     def _release_if_all_left(self) -> None:
         if len(self.left) == self.size and self.faults:
             self._judge()
-        if len(self.left) == (len(self.collectives) if self.verdict else self.size):
+        if len(self.left) == (len(self.links) if self.verdict else self.size):
             self.is_over = True
             self._broadcast("release", orderly=all(self.left.values()))
 
@@ -136,19 +144,21 @@ class Hub:
         # A death makes its peers raise, and their reports can come first.
         fault = min(self.faults, key=lambda fault: fault["kind"] != "died")
         text = f"Rank {fault['rank']} {fault['text']}"
+        missing = [str(rank) for rank in range(self.size) if rank not in self.links]
         if fault["kind"] != "timeout" and self.departed:
             self._decide(self.departed[0], f"Rank {self.departed[0]} exited early. Later: {text}", gone=True)
         elif fault["kind"] != "timeout":
             self._decide(fault["rank"], text, fault["status"], gone=fault["text"] == VANISHED)
-        elif missing := [str(rank) for rank in range(self.size) if rank not in self.collectives]:
-            who = f"rank{'s' * (len(missing) > 1)} {', '.join(missing)} of {self.size}"
+        elif missing:
+            noun = "ranks" if len(missing) > 1 else "rank"
+            who = f"{noun} {', '.join(missing)} of {self.size}"
             self._decide(None, f"{fault['text']}: {who} never joined. Start every rank, or raise --timeout.")
         else:
             stacks = [f"Stack of rank {rank}:\n{self.stacks.get(rank) or '  no answer'}" for rank in range(self.size)]
             self._decide(None, "\n".join([f"{fault['text']}. Raise --timeout if it is only slow.", *stacks]))
 
     def _decide(self, rank: int | None, message: str, status: int = BROKEN, gone: bool = False) -> None:
-        """`gone` says that the rank's process has exited, so that its launcher knows more."""
+        """Broadcast the first verdict. `gone` says that the rank's process has exited, so its launcher knows more."""
         if not self.verdict:
             self.verdict = {"rank": rank, "message": message, "status": status, "gone": gone}
             self._broadcast("verdict", **self.verdict)
@@ -156,5 +166,5 @@ class Hub:
                 self.server.close()  # A restarted job needs the port.
 
     def _broadcast(self, kind: str, **fields: Any) -> None:
-        for link in self.collectives.values():
+        for link in self.links.values():
             link.send(kind, **fields)

@@ -84,7 +84,7 @@ def initialize(
 
 
 def end_on_sigterm() -> None:
-    """For ranks with nothing to save. JAX would otherwise take the signal for a notice of preemption."""
+    """Let SIGTERM end a rank that has nothing to save. JAX would otherwise take it for a notice of preemption."""
     if Variable.PREEMPTION_SERVICE.read() is None:
         jax.config.update("jax_enable_preemption_service", False)
 
@@ -101,40 +101,58 @@ def join(
     agreed: Mapping[str, Any] | None = None,
     json_fd: int | None = None,
 ) -> Guard:
-    """Ranks must match in `agreed`. If the job breaks, rank 0 writes a JSON error to `json_fd`."""
+    """Start this rank's watchdog, wait for the other ranks, and initialize `jax.distributed`.
+
+    All ranks must match in `agreed`. If the job breaks, rank 0 writes a JSON error to `json_fd`.
+    """
     global _guard
     if runtime.backends_are_initialized():
         raise UsageError("JAX has already used a device. Call te_cgemm.initialize() before any other JAX work.")
-    claim, rank = devices.claim(device_ids, device_count), placement.rank
-    versions = {"te_cgemm": te_cgemm.__version__, "jax": jax.__version__, "jaxlib": jaxlib.__version__}
-    flags = xla_flags()
-    alike = {f"--{name} in XLA_FLAGS": flags[name] for name in flags if not _LOCAL_XLA_FLAGS.search(name)}
-    alike |= {str(Variable.WINNERS): winners.digest(), "the platform": "gpu" if claim.visible else "cpu"}
-    hello = {"rank": rank, "size": placement.size, "claim": dataclasses.asdict(claim)}
+    claim = devices.claim(device_ids, device_count)
+    rank = placement.rank
+    must_match = {**_settings_that_must_match(claim), **(agreed or {})}
     setup: Message = {
-        "hello": hello | {"agreed": {**versions, **alike, **(agreed or {})}},
+        "hello": {"rank": rank, "size": placement.size, "claim": dataclasses.asdict(claim), "agreed": must_match},
         "launcher_pid": None if placement.launcher in (placements.BY_HAND, placements.VARIABLES) else os.getppid(),
         "job_dir": Variable.JOB_DIR.read() if placement.launcher == placements.OWN_LAUNCHER else None,
         "grace": _grace(),
     }
     meeting, listener = rendezvous.arrange(placement)
-    with rendezvous.reserve_port(listener.getsockname()[0]) if listener else contextlib.nullcontext() as holder:
+    port_holder = rendezvous.reserve_port(listener.getsockname()[0]) if listener else None
+    with port_holder or contextlib.nullcontext():
         _make_known(rank)
-        setup |= {"meeting": dataclasses.asdict(meeting), "coordinator_port": holder and holder.getsockname()[1]}
+        setup["meeting"] = dataclasses.asdict(meeting)
+        setup["coordinator_port"] = port_holder.getsockname()[1] if port_holder else None
         with listener or contextlib.nullcontext():
             _guard = Guard(rank, setup, {"listener_fd": listener.fileno() if listener else None, "json_fd": json_fd})
-        _guard.set_deadline(*min(filter(None, [(timeout, f"Timed out after {timeout:g} s"), _time_left_for_the_job()])))
+        deadline = (timeout, f"Timed out after {timeout:g} s")
+        if job_deadline := _time_left_for_the_job():
+            deadline = min(deadline, job_deadline)
+        _guard.set_deadline(*deadline)
         _start_jax(placement, claim, _guard.wait_for_start())
         if claim.visible:
             nvlink.survey()
         for op in all_ops():
             op.join_job()
-    _guard.set_deadline(*_time_left_for_the_job() or (None, ""))
+    if job_deadline := _time_left_for_the_job():
+        _guard.set_deadline(*job_deadline)
+    else:
+        _guard.set_deadline(None)
     return _guard
 
 
+def _settings_that_must_match(claim: gpus.Claim) -> dict[str, Any]:
+    """Return what all ranks of any job must agree on, under the names that the hub's message uses."""
+    versions = {"te_cgemm": te_cgemm.__version__, "jax": jax.__version__, "jaxlib": jaxlib.__version__}
+    flags = {
+        f"--{name} in XLA_FLAGS": value for name, value in xla_flags().items() if not _LOCAL_XLA_FLAGS.search(name)
+    }
+    platform = "gpu" if claim.visible else "cpu"
+    return {**versions, **flags, str(Variable.WINNERS): winners.digest(), "the platform": platform}
+
+
 def _make_known(rank: int) -> None:
-    """To this process's children, which are no ranks, and to our launcher."""
+    """Tell our launcher that this process joins the job. Tell its children too, since they are no ranks."""
     Variable.JOINED_PID.write(str(os.getpid()))
     with contextlib.suppress(OSError):  # mpirun may have brought the variable from another host.
         if folder := Variable.JOB_DIR.read():
@@ -143,13 +161,16 @@ def _make_known(rank: int) -> None:
 
 def _grace() -> float:
     with contextlib.suppress(ValueError):
-        if 0 <= (seconds := float(Variable.GRACE.read() or GRACE_S)) < math.inf:
+        seconds = float(Variable.GRACE.read() or GRACE_S)
+        if 0 <= seconds < math.inf:
             return seconds
     raise UsageError(f"{Variable.GRACE} is {Variable.GRACE.read()!r}: set it to a number of seconds, such as 120.")
 
 
 def _time_left_for_the_job() -> tuple[float, str] | None:
-    if not (deadline := Variable.DEADLINE.read()):
+    """Return the seconds until the launcher's deadline, and the message for it, if there is one."""
+    deadline = Variable.DEADLINE.read()
+    if not deadline:
         return None
     end, limit = map(float, deadline.split("/"))
     return max(0.0, end - time.time()), f"Timed out after {limit:g} s"
@@ -166,9 +187,10 @@ def _start_jax(placement: Placement, claim: gpus.Claim, start: Message) -> None:
         # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
         Variable.NCCL_HOST.write(f"te_cgemm-rank-{placement.rank}")
         Variable.PREALLOCATE.suggest("false")
-    coordinator, handler = str(Address(start["host"], start["port"])), signal.getsignal(signal.SIGTERM)
+    coordinator = str(Address(start["host"], start["port"]))
+    handler = signal.getsignal(signal.SIGTERM)
     # The hub was just reached at this host without a proxy, which gRPC would otherwise take.
-    direct = Variable.NO_GRPC_PROXY.write(start["host"])
+    previous_no_proxy = Variable.NO_GRPC_PROXY.write(start["host"])
     jax.config.update("jax_check_proxy_envs", False)
     jax.distributed.initialize(
         coordinator,
@@ -179,7 +201,7 @@ def _start_jax(placement: Placement, claim: gpus.Claim, start: Message) -> None:
         coordinator_bind_address=coordinator,
         heartbeat_timeout_seconds=_FOREVER_S,  # Heartbeats cannot tell a dead rank from one in a debugger.
     )
-    Variable.NO_GRPC_PROXY.write(direct)
+    Variable.NO_GRPC_PROXY.write(previous_no_proxy)
     if callable(handler) and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)  # JAX has put its own in the place of the script's.
     addresses = start["addresses"]

@@ -26,21 +26,29 @@ def say(message: str) -> None:
 
 def forward(source: IO[bytes], label: bytes, target: int | None, log: IO[bytes] | None, over: threading.Event) -> None:
     """Copy until `source` ends, or has been emptied once the job is `over`. A daemon may hold it open for ever."""
-    pending, banners_open, is_last = b"", 0, False
+    pending = b""
+    banners_open = 0
+    is_last = False
     while not is_last:
-        is_last, ready = over.is_set(), _wait(source.fileno(), selectors.EVENT_READ, 0.2)
+        is_last = over.is_set()
+        ready = _wait(source.fileno(), selectors.EVENT_READ, 0.2)
         block = os.read(source.fileno(), _BLOCK) if ready else b""
-        is_last |= ready and not block
+        if ready and not block:
+            is_last = True
         log = add_to_log(log, block)
         lines = (pending + block).splitlines(keepends=True)
-        is_prompt = not ready and os.isatty(0) and _GLOO_START not in pending  # Such as a debugger's.
-        is_open = lines and not lines[-1].endswith(_ENDS) and len(lines[-1]) < _LONGEST_LINE
-        pending, shown = lines.pop() if is_open and not (is_last or is_prompt) else b"", []
+        is_prompt = not ready and os.isatty(0) and _GLOO_START not in pending  # A debugger's prompt has no line end.
+        is_unfinished = lines and not lines[-1].endswith(_ENDS) and len(lines[-1]) < _LONGEST_LINE
+        pending = lines.pop() if is_unfinished and not (is_last or is_prompt) else b""
+        shown = []
         for line in lines:
-            if (begun := banners_open + line.count(_GLOO_START)) and _GLOO_PIECES.fullmatch(line):
-                banners_open = begun - 1
+            banners_begun = banners_open + line.count(_GLOO_START)
+            if banners_begun and _GLOO_PIECES.fullmatch(line):
+                banners_open = banners_begun - 1
+            elif line.endswith(_ENDS):
+                shown.append(label + line)
             else:
-                shown.append(label + line + b"\n" * (not line.endswith(_ENDS)))
+                shown.append(label + line + b"\n")
         if target is not None and shown:
             with _writing:
                 _write(target, b"".join(shown))
@@ -48,10 +56,11 @@ def forward(source: IO[bytes], label: bytes, target: int | None, log: IO[bytes] 
 
 
 def add_to_log(log: IO[bytes] | None, text: bytes) -> IO[bytes] | None:
-    """Returns the log while it still takes text."""
+    """Append `text` to the log. Return the log, or None once it cannot be written to."""
     try:
         while log and text:
-            text = text[log.write(text) :]
+            written = log.write(text)
+            text = text[written:]
     except OSError as error:
         say(f"WARNING: {log and log.name} ends here: {error.strerror}. The job goes on.")
         return None
@@ -62,7 +71,8 @@ def _write(fd: int, text: bytes) -> None:
     with contextlib.suppress(OSError):  # A closed pipe, as after `| head`, or a full disk must not end the job.
         while text:
             try:
-                text = text[os.write(fd, text) :]
+                written = os.write(fd, text)
+                text = text[written:]
             except BlockingIOError:
                 _wait(fd, selectors.EVENT_WRITE, None)
 

@@ -14,7 +14,10 @@ from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.config.peers import is_slurm_task
 
 Environment = Mapping[str, str]
-BY_HAND, OWN_LAUNCHER, VARIABLES = "by hand", "te-cgemm run", "the environment"
+# These values of `Placement.launcher` are told apart elsewhere.
+BY_HAND = "by hand"
+OWN_LAUNCHER = "te-cgemm run"
+VARIABLES = "the environment"
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,10 @@ def discover(
     process_id: int | None = None,
     env: Environment | None = None,
 ) -> Placement | None:
-    """None means that nothing started this process as a rank."""
-    address, env = None, environment.whole() if env is None else env
+    """Return this process's place in its job, or None if nothing started it as a rank."""
+    if env is None:
+        env = environment.whole()
+    address = None
     if coordinator_address is not None:
         address = Address.parse("--coordinator-address", coordinator_address)
     elif env.get(Variable.COORDINATOR_ADDRESS):
@@ -89,19 +94,24 @@ def _by_hand(address: Address | None, size: int | None, rank: int, launched: Pla
 
 
 def _from_launcher(env: Environment, size: int | None) -> Placement | None:
-    found = {
+    torchrun_variable = "TORCHELASTIC_RUN_ID" if "TORCHELASTIC_RUN_ID" in env else "RANK"
+    pod_variable = "JAX_PROCESS_ID" if "JAX_PROCESS_ID" in env else "JOB_COMPLETION_INDEX"
+    by_variable = {
         Variable.RANK: _own(env),
         "OMPI_COMM_WORLD_RANK": _open_mpi(env),
         "PMI_RANK": _mpich(env),
-        "TORCHELASTIC_RUN_ID" if "TORCHELASTIC_RUN_ID" in env else "RANK": _torchrun(env),
+        torchrun_variable: _torchrun(env),
         "SLURM_PROCID": _slurm(env),
-        (index := "JAX_PROCESS_ID" if "JAX_PROCESS_ID" in env else "JOB_COMPLETION_INDEX"): _pod(env, index, size),
+        pod_variable: _pod(env, pod_variable, size),
     }
+    names = [name for name in by_variable if by_variable[name]]
     # A rank's child inherits the launcher's variables, but is no rank.
     is_child = env.get(Variable.JOINED_PID, str(os.getpid())) != str(os.getpid())
-    names = [Variable.JOINED_PID] * is_child + [name for name in found if found[name]]
+    if is_child:
+        names.insert(0, Variable.JOINED_PID)
     # Launchers nest. The innermost is the one whose variable the fewest of this process's ancestors have.
-    placement = found.get(min(names, key=lambda name: len(_holders(name, env[name])), default=""))
+    innermost = min(names, key=lambda name: len(_holders(name, env[name])), default="")
+    placement = by_variable.get(innermost)
     if placement and not 0 <= placement.rank < placement.size:
         raise UsageError(
             f"The variables of {placement.launcher} say rank {placement.rank} of {placement.size}. Unset them."
@@ -117,27 +127,32 @@ def _own(env: Environment) -> Placement | None:
 
 
 def _torchrun(env: Environment) -> Placement | None:
-    """Or its variables, set by a shell or an operator, which need not stay for as long as the job runs."""
+    """Read torchrun's variables. A shell or an operator may have set them, and need not stay while the job runs."""
     if not all(name in env for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         return None
-    size, port, run = _number(env, "WORLD_SIZE"), _number(env, "MASTER_PORT"), env.get("TORCHELASTIC_RUN_ID")
+    size = _number(env, "WORLD_SIZE")
+    port = _number(env, "MASTER_PORT")
+    run_id = env.get("TORCHELASTIC_RUN_ID")
     one_host = env.get("LOCAL_WORLD_SIZE") == str(size)
-    # torchrun itself listens on MASTER_PORT.
-    address = None if one_host else Address(env["MASTER_ADDR"].strip("[]"), port + 1 if port < 65535 else port - 1)
-    return Placement("torchrun" if run else VARIABLES, _number(env, "RANK"), size, f"{run}/{port}", one_host, address)
+    hub_port = port + 1 if port < 65535 else port - 1  # torchrun itself listens on MASTER_PORT.
+    address = None if one_host else Address(env["MASTER_ADDR"].strip("[]"), hub_port)
+    launcher = "torchrun" if run_id else VARIABLES
+    return Placement(launcher, _number(env, "RANK"), size, f"{run_id}/{port}", one_host, address)
 
 
-def _pod(env: Environment, index: str, size: int | None) -> Placement | None:
-    if index not in env or not env.keys() & {Variable.JAX_COORDINATOR, Variable.COORDINATOR_ADDRESS}:
+def _pod(env: Environment, rank_variable: str, size: int | None) -> Placement | None:
+    if rank_variable not in env or not env.keys() & {Variable.JAX_COORDINATOR, Variable.COORDINATOR_ADDRESS}:
         return None
-    size = _number(env, "JAX_NUM_PROCESSES") if "JAX_NUM_PROCESSES" in env else size
-    return Placement(VARIABLES, _number(env, index), size) if size and size > 1 else None
+    if "JAX_NUM_PROCESSES" in env:
+        size = _number(env, "JAX_NUM_PROCESSES")
+    return Placement(VARIABLES, _number(env, rank_variable), size) if size and size > 1 else None
 
 
 def _open_mpi(env: Environment) -> Placement | None:
     if "OMPI_COMM_WORLD_RANK" not in env:
         return None
-    rank, size = _number(env, "OMPI_COMM_WORLD_RANK"), _number(env, "OMPI_COMM_WORLD_SIZE")
+    rank = _number(env, "OMPI_COMM_WORLD_RANK")
+    size = _number(env, "OMPI_COMM_WORLD_SIZE")
     one_host = env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(size)
     mpirun = env.get("OMPI_MCA_orte_hnp_uri", "")  # Version 4 only. Rank 0 is on mpirun's host unless told otherwise.
     job = env.get("PMIX_NAMESPACE", "") + mpirun
@@ -151,8 +166,13 @@ def _mpich(env: Environment) -> Placement | None:
         return None
     size = _number(env, "PMI_SIZE")
     one_host = env.get("MPI_LOCALNRANKS") == str(size)
-    starter = psutil.Process().parents()[max(1, len(_holders("PMI_RANK", env["PMI_RANK"]))) - 1 :][:1]
-    job = "".join(f"{each.pid}/{each.name()}" for each in starter if one_host)
+    # On one host, the job is named after the process that started the ranks: the nearest ancestor without this rank.
+    ancestors = psutil.Process().parents()
+    depth = max(1, len(_holders("PMI_RANK", env["PMI_RANK"])))
+    job = ""
+    if one_host and depth <= len(ancestors):
+        starter = ancestors[depth - 1]
+        job = f"{starter.pid}/{starter.name()}"
     return Placement("MPICH", _number(env, "PMI_RANK"), size, job, one_host)
 
 
@@ -162,23 +182,24 @@ def _slurm(env: Environment) -> Placement | None:
     size = _number(env, "SLURM_STEP_NUM_TASKS")
     if size == 1:
         return None  # As in `srun --pty bash`, whose user expects commands to start their own ranks.
-    job, one_host = f"{env.get('SLURM_JOB_ID')}.{env['SLURM_STEP_ID']}", env.get("SLURM_STEP_NUM_NODES") == "1"
+    job = f"{env.get('SLURM_JOB_ID')}.{env['SLURM_STEP_ID']}"
+    one_host = env.get("SLURM_STEP_NUM_NODES") == "1"
     address = None if one_host else Address(first_host(env.get("SLURM_STEP_NODELIST", "")), _port_for(job))
     return Placement("Slurm", _number(env, "SLURM_PROCID"), size, job, one_host, address)
 
 
 def first_host(node_list: str) -> str:
-    """The first name in a Slurm host list, such as `rack[2-3]-n[07,09],login`."""
+    """Return the first name in a Slurm host list, such as `rack[2-3]-n[07,09],login`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
 def _port_for(job: str) -> int:
-    """A port below the range that the kernel hands out, on which all ranks agree."""
+    """Return a port on which all ranks agree, below the range that the kernel hands out."""
     return 20000 + int.from_bytes(job.encode()) % 9973
 
 
 def _holders(name: str, value: str) -> list[psutil.Process]:
-    """This process and its nearest ancestors, for as long as each was started with this variable."""
+    """Return this process and its nearest ancestors, for as long as each was started with this variable."""
     holders = []
     with contextlib.suppress(psutil.Error):
         for process in (psutil.Process(), *psutil.Process().parents()):

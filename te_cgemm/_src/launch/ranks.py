@@ -30,10 +30,11 @@ kill -s KILL -- $groups 2>/dev/null; rm -rf -- "$0" """
 
 
 def helper_command(module: str, *arguments: object) -> list[str]:
-    """Run a module of this very copy of te_cgemm, whatever the working directory holds."""
+    """Return a command that runs a module of this very copy of te_cgemm, whatever the working directory holds."""
     root = str(Path(__file__).parents[3])
     path = [entry for entry in map(os.path.abspath, sys.path) if entry != os.path.abspath(sys.path[0]) or entry == root]
-    path += [root] * (root not in path)
+    if root not in path:
+        path.append(root)
     start = f"import runpy, sys; sys.path[:] = {path!r}; runpy.run_module({module!r}, run_name='__main__')"
     return [sys.executable, "-P", "-c", start, *map(str, arguments)]
 
@@ -54,11 +55,15 @@ class Launch:
 
 
 class Ranks:
-    """A context manager. `folder` is private to the job, and gone afterwards."""
+    """This host's rank processes, which run inside a `with` block.
+
+    `folder` is private to the job, and gone afterwards. The i-th of `inherited_fds`, if any, stays open in the i-th
+    rank as TE_CGEMM_RANK_FD.
+    """
 
     def __init__(self, launch: Launch, inherited_fds: Sequence[int] = ()) -> None:
-        """The i-th of `inherited_fds`, if any, stays open in the i-th rank as TE_CGEMM_RANK_FD."""
-        self.launch, self._inherited_fds = launch, inherited_fds
+        self.launch = launch
+        self._inherited_fds = inherited_fds
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self.logs: dict[int, IO[bytes] | None] = {}
         self._running: set[int] = set()
@@ -68,7 +73,8 @@ class Ranks:
     def __enter__(self) -> Self:
         self.folder = Path(tempfile.mkdtemp(prefix="te_cgemm-"))
         command = ["/bin/sh", "-c", _REAPER, str(self.folder)]
-        with socket.create_server((host := loopback(), 0), family=family(host)) as probe:
+        host = loopback()
+        with socket.create_server((host, 0), family=family(host)) as probe:
             self._master = self.launch.address or Address(host, probe.getsockname()[1])
         self._reaper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
         try:
@@ -88,33 +94,39 @@ class Ranks:
             pump.join()
 
     def statuses(self) -> dict[int, int]:
-        """The return codes of the ranks that have ended. What they started is killed with them."""
-        ended = {rank: code for rank, process in self.processes.items() if (code := process.poll()) is not None}
-        if fresh := ended.keys() & self._running:
-            self.send(signal.SIGKILL, fresh)
-            self._set_running(self._running - fresh)
+        """Return the exit codes of the ranks that have ended, and kill whatever those had started."""
+        codes = {rank: process.poll() for rank, process in self.processes.items()}
+        ended = {rank: code for rank, code in codes.items() if code is not None}
+        if newly_ended := ended.keys() & self._running:
+            self.send(signal.SIGKILL, newly_ended)
+            self._set_running(self._running - newly_ended)
         return ended
 
-    def send(self, number: int, ranks: set[int] | None = None) -> None:
-        """A notice goes to the ranks alone, because it would kill their children."""
+    def send(self, signum: int, ranks: set[int] | None = None) -> None:
+        """Signal the ranks' process groups. A notice goes to the ranks alone, because it would kill their children."""
+        kill = os.kill if signum in NOTICES else os.killpg
         for rank in ranks or self._running:
             with contextlib.suppress(OSError):
-                (os.kill if number in NOTICES else os.killpg)(self.processes[rank].pid, number)
+                kill(self.processes[rank].pid, signum)
 
     def wait(self, seconds: Callable[[], float]) -> None:
-        """For all ranks to end, or for a time that may change meanwhile."""
+        """Wait until all ranks have ended, or for at most `seconds()`, which may change meanwhile."""
         began = time.monotonic()
         while len(self.statuses()) < len(self.processes) and time.monotonic() - began < seconds():
             time.sleep(0.01)
 
     def _start(self, local_rank: int) -> None:
         launch = self.launch
-        rank, fds = launch.node_rank * launch.count + local_rank, self._inherited_fds[local_rank : local_rank + 1]
-        log = self.logs[rank] = self._open_log(rank)
+        rank = launch.node_rank * launch.count + local_rank
+        fds = self._inherited_fds[local_rank : local_rank + 1]
+        self.logs[rank] = self._open_log(rank)
+        env = self._environment(rank, local_rank)
+        if fds:
+            env[Variable.RANK_FD] = str(fds[0])
         try:
-            process = self.processes[rank] = subprocess.Popen(
+            self.processes[rank] = subprocess.Popen(
                 launch.command,
-                env=self._environment(rank, local_rank) | ({Variable.RANK_FD: str(fds[0])} if fds else {}),
+                env=env,
                 stdin=subprocess.DEVNULL if launch.stdout_fd is None else None,  # A debugger needs it.
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -125,20 +137,23 @@ class Ranks:
         except OSError as error:
             raise UsageError(f"Cannot start {launch.command[0]}: {error.strerror}.") from None
         self._set_running(self._running | {rank})
+        process = self.processes[rank]
         for pipe, target in ((process.stdout, launch.stdout_fd), (process.stderr, launch.stderr_fd)):
-            arguments = pipe, b"[rank %d] " % rank, target, log, self._over
+            arguments = (pipe, b"[rank %d] " % rank, target, self.logs[rank], self._over)
             self._pumps.append(threading.Thread(target=output.forward, args=arguments, daemon=True))
             self._pumps[-1].start()
 
     def _environment(self, rank: int, local_rank: int) -> dict[str, str]:
-        launch, size = self.launch, self.launch.nodes * self.launch.count
+        launch = self.launch
+        size = launch.nodes * launch.count
         env = {"PYTHONUNBUFFERED": "1", **environment.whole(), **launch.env}
         for inherited in (Variable.JOINED_PID, Variable.DEADLINE, Variable.COORDINATOR_ADDRESS):
             env.pop(inherited, None)
         own = {Variable.RANK: rank, Variable.SIZE: size, Variable.JOB_DIR: self.folder, Variable.GRACE: launch.grace}
         like_torchrun = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": launch.count}
         master = {"MASTER_ADDR": self._master.host, "MASTER_PORT": self._master.port}
-        env |= {name: str(value) for each in (own, like_torchrun, master) for name, value in each.items()}
+        for variables in (own, like_torchrun, master):
+            env |= {name: str(value) for name, value in variables.items()}
         if launch.address:
             env[Variable.COORDINATOR_ADDRESS] = str(launch.address)
         if launch.timeout:
@@ -146,7 +161,8 @@ class Ranks:
         return env
 
     def _open_log(self, rank: int) -> IO[bytes] | None:
-        if (folder := self.launch.log_dir) is None:
+        folder = self.launch.log_dir
+        if folder is None:
             return None
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -155,6 +171,7 @@ class Ranks:
             raise UsageError(f"--log-dir {folder}: {error.strerror}. Give a folder that you can write to.") from None
 
     def _set_running(self, ranks: set[int]) -> None:
+        """Record which ranks run, and tell the reaper their process groups."""
         self._running = ranks
         with contextlib.suppress(OSError):
             if self._reaper.stdin:

@@ -37,6 +37,7 @@ class Meeting:
     file: str = ""
 
     def resolved(self) -> "Meeting | None":
+        """Return the meeting with the hub's address, or None while the file is missing, invalid or another user's."""
         if not self.file:
             return self
         try:
@@ -49,7 +50,7 @@ class Meeting:
 
 
 def arrange(placement: Placement) -> tuple[Meeting, socket.socket | None]:
-    """How to reach the hub and, on rank 0, the socket that it listens on."""
+    """Return how to reach the hub and, on rank 0, the socket that it listens on."""
     if placement.address is None and placement.one_host:
         return _through_a_file(placement)
     is_mpi = placement.launcher in ("Open MPI", "MPICH")
@@ -61,7 +62,8 @@ def arrange(placement: Placement) -> tuple[Meeting, socket.socket | None]:
             "host, or set TE_CGEMM_COORDINATOR_ADDRESS on all ranks, or install mpi4py."
         )
     address = placement.address
-    ip, meeting = resolve(address), Meeting(address.host, address.port, placement.job)
+    ip = resolve(address)
+    meeting = Meeting(address.host, address.port, placement.job)
     if placement.rank > 0:
         return meeting, None
     # Many distributions resolve a host's own name to loopback, where other hosts cannot reach it.
@@ -78,7 +80,7 @@ def arrange(placement: Placement) -> tuple[Meeting, socket.socket | None]:
 
 
 def resolve(address: Address) -> str:
-    """Empty for a name that may yet appear, as a pod's does some time after it starts."""
+    """Return the host's IP address, or "" for a name that may yet appear, as a pod's does some time after it starts."""
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -86,7 +88,8 @@ def resolve(address: Address) -> str:
             say(f"The coordinator's host {address.host!r} is not known yet. The ranks wait for it to appear.")
             return ""
         raise UsageError(f"The coordinator's host {address.host!r} is unknown ({error}). Give rank 0's host.") from None
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    *_, socket_address = min(found, key=lambda entry: entry[0] != socket.AF_INET)  # IPv4 is preferred.
+    return str(socket_address[0])
 
 
 def loopback() -> str:
@@ -126,16 +129,18 @@ def _through_mpi(placement: Placement) -> tuple[Meeting, socket.socket | None]:
     listener = _listen("", 0) if placement.rank == 0 else None
     meeting = listener and Meeting(socket.gethostname(), listener.getsockname()[1], secrets.token_hex(16))
     meeting = world.bcast(meeting)
-    return replace(meeting, host=loopback() if listener else resolve(Address(meeting.host, meeting.port))), listener
+    host = loopback() if listener else resolve(Address(meeting.host, meeting.port))
+    return replace(meeting, host=host), listener
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    both = not host and socket.has_dualstack_ipv6()
-    return socket.create_server((host, port), family=family("::" if both else host), backlog=4096, dualstack_ipv6=both)
+    dual_stack = not host and socket.has_dualstack_ipv6()
+    address_family = family("::" if dual_stack else host)
+    return socket.create_server((host, port), family=address_family, backlog=4096, dualstack_ipv6=dual_stack)
 
 
 def _warn_the_port_holder(meeting: Meeting, placement: Placement) -> None:
-    """If another job's hub has the port, this job's other ranks may be joining it. A second rank 0 tells it so."""
+    """Greet another job's hub on this port as a second rank 0, because this job's other ranks may be joining it."""
     with contextlib.suppress(OSError), socket.create_connection((meeting.host, meeting.port), timeout=1) as holder:
         if GREETING.encode() in holder.recv(1024):
             age = time.time() - psutil.Process().create_time()

@@ -30,7 +30,7 @@ class Link:
             self.writer.write(encode(kind, **fields))
 
     async def receive(self, timeout: float | None = None) -> Message | None:
-        """None if the other end has closed, stays silent, or speaks something else."""
+        """Return the next message, or None if the other end has closed, stays silent, or speaks another protocol."""
         try:
             message = json.loads(await asyncio.wait_for(self.reader.readline(), timeout))
         except (OSError, ValueError):
@@ -44,5 +44,5 @@ class Link:
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE[name])
 
     def ip(self, end: str) -> str:
-        """Of "sockname" or "peername". A socket for both families gives IPv4 addresses a prefix."""
+        """Return the IP address of "sockname" or "peername", without the prefix that a dual-stack socket gives IPv4."""
         return str(self.writer.get_extra_info(end)[0]).removeprefix("::ffff:")
