@@ -1,7 +1,8 @@
 """What the layers tell `explain` and `check`, in the name that XLA keeps for each instruction."""
 
 import re
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import jax
 
@@ -9,8 +10,8 @@ from te_cgemm._src.core.cost.work import GROUPED_GEMM, KernelCost
 
 OVERFLOW = "te_cgemm_overflow"  # Names a loop that makes no trip unless routing is uneven.
 BESIDE_GEMM = "te_cgemm_beside_gemm"  # Names a collective on one piece that the GEMM of another should hide.
-_GROUPED = re.compile(r"te_cgemm_grouped_(\d+)_(\d+)_(\d+)_(\d+)")
-_NAME = re.compile(r"te_cgemm_work((?:_\d+){5,})")
+_GROUPED_COST = re.compile(r"te_cgemm_grouped_(\d+)_(\d+)_(\d+)_(\d+)")
+_COST = re.compile(r"te_cgemm_work((?:_\d+){5,})")
 _SCOPE = re.compile(r"te_cgemm\.([\w-]+)\.(\w+)\.(forward|backward|routing)")
 
 
@@ -26,25 +27,26 @@ class Scope(NamedTuple):
 
     @staticmethod
     def read(op_name: str) -> "Scope | None":
-        return Scope(*found.groups()) if (found := _SCOPE.search(op_name)) else None
+        found = _SCOPE.search(op_name)
+        return Scope(*found.groups()) if found else None
 
 
 class CostAnnotation(NamedTuple):
-    """A GEMM that makes its own transfer."""
+    """The work of a GEMM kernel that makes its own transfer."""
 
     needed_flops: int
-    flops: int  # With what whole tiles and whole waves of them waste.
-    lone_flops: int  # Those before the first byte can leave, or after the last has come.
+    flops: int  # It includes what is lost to tile and wave quantization.
+    lone_flops: int  # The FLOPs before the first byte can be sent, or after the last has arrived.
     operand_bits: int
     sent_bytes: int
-    axes: tuple[int, ...]  # Their places among the mesh's.
+    axes: tuple[int, ...]  # The indices of the mesh axes over which it sends.
 
-    def scope(self) -> Any:
+    def scope(self) -> AbstractContextManager[None]:
         return jax.named_scope("_".join(map(str, ("te_cgemm_work", *self[:-1], *self.axes))))
 
     @staticmethod
     def read(op_name: str) -> "CostAnnotation | None":
-        if not (found := _NAME.search(op_name)):
+        if not (found := _COST.search(op_name)):
             return None
         needed_flops, flops, lone_flops, bits, sent, *axes = map(int, found[1].split("_")[1:])
         return CostAnnotation(needed_flops, flops, lone_flops, bits, sent, tuple(axes))
@@ -54,7 +56,7 @@ class GroupedCostAnnotation(NamedTuple):
     """A grouped GEMM's work if its groups are even."""
 
     needed_flops: int
-    flops: int  # With the tiles that are computed for two groups.
+    flops: int  # It includes the tiles that are computed for two groups.
     operand_bits: int
     traffic: int
 
@@ -62,9 +64,10 @@ class GroupedCostAnnotation(NamedTuple):
     def cost(self) -> KernelCost:
         return KernelCost(self.traffic, self.flops, self.operand_bits, kind=GROUPED_GEMM)
 
-    def scope(self) -> Any:
+    def scope(self) -> AbstractContextManager[None]:
         return jax.named_scope("_".join(map(str, ("te_cgemm_grouped", *self))))
 
     @staticmethod
     def read(op_name: str) -> "GroupedCostAnnotation | None":
-        return GroupedCostAnnotation(*map(int, found.groups())) if (found := _GROUPED.search(op_name)) else None
+        found = _GROUPED_COST.search(op_name)
+        return GroupedCostAnnotation(*map(int, found.groups())) if found else None

@@ -48,7 +48,7 @@ class CollectiveOpSet:
 
     @staticmethod
     def create(forward_collective_op: CollectiveOp) -> "CollectiveOpSet":
-        """The set for `forward_collective_op`. Each collective's backward pass is the other one."""
+        """Return the set for `forward_collective_op`. Each collective's backward pass is the other one."""
         forward = require_op("forward_collective_op", forward_collective_op)
         return CollectiveOpSet(forward, _TRANSPOSE[forward])
 
@@ -60,7 +60,7 @@ def require_op(argument: str, value: object) -> CollectiveOp:
 
 
 def forward_op(argument: str, value: object) -> CollectiveOp:
-    """The forward collective of a user's op set, once the set is known to be sound."""
+    """Validate a user's op set, and return its forward collective."""
     if not isinstance(value, CollectiveOpSet):
         raise TypeError(f"{argument}={value!r}: pass te_cgemm.CollectiveOpSet.create(te_cgemm.CollectiveOp...).")
     if value != CollectiveOpSet.create(value.forward):

@@ -32,7 +32,7 @@ class Collectives:
         return reduce_scatter(partial, self.group.axes, dim)
 
     def all_to_all(self, parts: jax.Array) -> jax.Array:
-        """Each rank gets its part of the first dim from every rank."""
+        """Split the first dim among the ranks, and return the part that each rank has sent to this one."""
         return jax.lax.all_to_all(parts, self.group.axes, 0, 0, tiled=True)
 
 
@@ -57,11 +57,11 @@ class NoCollectives(Collectives):
 
 @dataclass(frozen=True)
 class MockCollectives(Collectives):
-    """The collectives of a rank that is timed alone. Every transfer is over at once, and brings an array that already exists."""
+    """The collectives of a rank that is timed alone. A transfer takes no time, and brings an existing array."""
 
     own_rank: jax.Array
-    array_of: Callable[[tuple[int, ...]], jax.Array]  # From its shape.
-    bandwidth: float  # For a backend that makes its own transfers to hold them to.
+    array_of: Callable[[tuple[int, ...]], jax.Array]  # It returns an array of the given shape.
+    bandwidth: float  # A backend that makes its own transfers throttles them to this.
 
     def rank(self) -> jax.Array:
         return self.own_rank

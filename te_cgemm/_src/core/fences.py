@@ -6,7 +6,10 @@ import jax
 
 
 def after(value: Any, event: Any) -> Any:
-    """`value`, but not before `event` is ready. XLA drops from a lone barrier what is not read after it."""
-    for _ in range(0 if event is None else 2):
+    """Return `value`, but not before `event` is ready."""
+    if event is None:
+        return value
+    # It takes two barriers, because XLA drops from a lone one what is not read after it.
+    for _ in range(2):
         value, _ = jax.lax.optimization_barrier((value, event))
     return value

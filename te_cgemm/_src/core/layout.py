@@ -14,8 +14,14 @@ Layout = tuple[Axes, ...]
 
 
 def to_spec(layout: Layout, reduced: frozenset[str] = frozenset()) -> PartitionSpec:
-    entries = (axes[0] if len(axes) == 1 else axes or None for axes in without(layout, reduced))
-    return PartitionSpec(*entries, reduced=reduced)
+    return PartitionSpec(*map(spec_entry, without(layout, reduced)), reduced=reduced)
+
+
+def spec_entry(axes: Axes) -> str | Axes | None:
+    """Return the axes of one dim as a `PartitionSpec` writes them."""
+    if len(axes) == 1:
+        return axes[0]
+    return axes or None
 
 
 def from_spec(spec: Iterable[Any], ndim: int) -> Layout:
@@ -23,24 +29,27 @@ def from_spec(spec: Iterable[Any], ndim: int) -> Layout:
     return layout + ((),) * (ndim - len(layout))
 
 
-def typed_layout(array: Any) -> Layout:
-    """The layout in the array's type, which shows Explicit axes only."""
+def typed_layout(array: jax.Array) -> Layout:
+    """Return the layout in the array's type, which shows Explicit axes only."""
     return from_spec(jax.typeof(array).sharding.spec, array.ndim)
 
 
-def reduced_axes(array: Any) -> frozenset[str]:
-    """Those over which the user will sum the array's gradient, so that we must not."""
+def reduced_axes(array: jax.Array) -> frozenset[str]:
+    """Return the axes over which the user will sum the array's gradient, so that the layer must not."""
     return frozenset(jax.typeof(array).sharding.spec.reduced)
 
 
 def applied_axes(mesh: AnyMesh) -> frozenset[str]:
-    """Those that an enclosing `shard_map` or `vmap` has taken, and that no layout inside it may name."""
+    """Return the axes that an enclosing `shard_map` or `vmap` has taken, and that no layout inside it may name."""
     return vmaps.mapped_axes().union(mesh.manual_axes)
 
 
-def known_layout(array: Any, named: Layout | None) -> Layout | None:
-    """The layout that logical axes name, or else the one in the array's type, if it shows any."""
-    return named or (typed if any(typed := typed_layout(array)) else None)
+def known_layout(array: jax.Array, named: Layout | None) -> Layout | None:
+    """Return the layout that logical axes name, or else the one in the array's type, if it shows any."""
+    if named:
+        return named
+    typed = typed_layout(array)
+    return typed if any(typed) else None
 
 
 def axes_in(layout: Layout) -> Axes:
@@ -57,7 +66,7 @@ def only(layout: Layout, kept: Iterable[str]) -> Layout:
 
 
 def dividing(layout: Layout, shape: Sequence[int], mesh: AnyMesh) -> Layout:
-    """`layout` less each axis that would cut a dim into unequal parts."""
+    """Return `layout` without each axis that would cut a dim into unequal parts."""
     result = []
     for axes, length in zip(layout, shape, strict=True):
         kept: Axes = ()
@@ -80,7 +89,7 @@ def retype(array: jax.Array, layout: Layout, mesh: AnyMesh) -> jax.Array:
 
 
 def along_features(features: jax.Array, array: jax.Array) -> jax.Array:
-    """`features`, made fit to be combined with the last dims of `array` entry by entry."""
+    """Return `features` in a form that broadcasts against the last dims of `array`."""
     expanded = jnp.expand_dims(features, range(array.ndim - features.ndim))
     if not reduced_axes(features):
         return expanded
@@ -88,7 +97,7 @@ def along_features(features: jax.Array, array: jax.Array) -> jax.Array:
 
 
 def impose(array: jax.Array, layout: Layout, mesh: AnyMesh) -> jax.Array:
-    """As much of `layout` as the shape allows."""
+    """Give the array as much of `layout` as its shape allows."""
     layout = dividing(without(layout, applied_axes(mesh)), array.shape, mesh)
     array = retype(array, layout, mesh)
     if not mesh.auto_axes:
@@ -97,8 +106,10 @@ def impose(array: jax.Array, layout: Layout, mesh: AnyMesh) -> jax.Array:
 
 
 def constrain(array: jax.Array, layout: Layout | None, mesh: AnyMesh | None) -> jax.Array:
-    """Like `impose`, except that a layout with no Auto axis left in it does not force replication over them."""
+    """Impose `layout`, but do not force replication over the Auto axes if none of them is left in it."""
     if layout is None or mesh is None:
         return array
     fitted = dividing(without(layout, applied_axes(mesh)), array.shape, mesh)
-    return impose(array, fitted, mesh) if axes_in(only(fitted, mesh.auto_axes)) else retype(array, fitted, mesh)
+    if axes_in(only(fitted, mesh.auto_axes)):
+        return impose(array, fitted, mesh)
+    return retype(array, fitted, mesh)

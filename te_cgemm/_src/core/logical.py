@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from te_cgemm._src.compat.meshes import ambient_mesh
-from te_cgemm._src.core.layout import Layout, constrain, from_spec, to_spec
+from te_cgemm._src.core.layout import Layout, constrain, from_spec, spec_entry, to_spec
 from te_cgemm._src.core.mesh import AnyMesh, Axes, as_axes, require_axes, roles_of, size_of
 
 BATCH_AXES = "nvte_batch"
@@ -31,7 +31,7 @@ Rules = Sequence[tuple[str, Any]]
 
 
 def extend_logical_axis_rules(rules: Rules) -> tuple[tuple[str, Any], ...]:
-    """Flax's logical axis `rules`, followed by those for the `nvte_*` names on the current mesh.
+    """Return Flax's logical axis `rules`, followed by those for the `nvte_*` names on the current mesh.
 
     Raises:
         ValueError: A rule is not a pair, or maps an `nvte_*` name otherwise than the `MeshResource` does.
@@ -41,11 +41,13 @@ def extend_logical_axis_rules(rules: Rules) -> tuple[tuple[str, Any], ...]:
             raise ValueError(f"rules holds {rule!r}: write each rule as (logical name, mesh axis or axes or None).")
     mesh = ambient_mesh()
     extended = [(name, target) for name, target in rules]
-    for name, axes in ({} if mesh is None else _builtin_rules(mesh)).items():
+    if mesh is None:
+        return tuple(extended)
+    for name, axes in _builtin_rules(mesh).items():
         given = [target for known, target in rules if known == name]
         if not given:
-            extended.append((name, axes[0] if len(axes) == 1 else axes or None))
-        elif mesh and not all(_agrees(name, as_axes(target), axes, mesh) for target in given):
+            extended.append((name, spec_entry(axes)))
+        elif not all(_agrees(name, as_axes(target), axes, mesh) for target in given):
             raise ValueError(
                 f"rules maps {name!r} to {given}, but the MeshResource maps it to {axes or None}. "
                 "Remove that rule, or change the MeshResource."
@@ -60,7 +62,7 @@ def with_sharding_constraint_by_logical_axes(x: jax.Array, logical_axis_names: L
 
 
 def resolve(argument: str, names: LogicalAxes, ndim: int, mesh: AnyMesh | None, strict: bool = False) -> Layout | None:
-    """The layout on `mesh` that logical `names` ask of `ndim` dims, if any. Errors speak of them as `argument`.
+    """Return the layout on `mesh` that logical `names` ask of `ndim` dims, if any. Errors call them `argument`.
 
     Flax's rules come first, then the `nvte_*` names, then the mesh's own axis names. By Flax's convention any other
     name is not sharded. With no rules at all it can only be a slip, and `strict` refuses it.
@@ -91,7 +93,7 @@ def resolve(argument: str, names: LogicalAxes, ndim: int, mesh: AnyMesh | None, 
 
 
 def known_names(names: LogicalAxes) -> LogicalAxes:
-    """`names` with None for each that means nothing here. A layer's default names need no rule."""
+    """Return `names` with None for each that means nothing here. A layer's default names need no rule."""
     mesh = ambient_mesh()
     if not names or mesh is None:
         return names
@@ -102,8 +104,9 @@ def known_names(names: LogicalAxes) -> LogicalAxes:
 
 
 def names_for_nnx(names: Sequence[Any]) -> Sequence[Any]:
-    """Under a mesh, `names` with the mesh's axes in place of each that Flax has no rule for."""
-    if (mesh := ambient_mesh()) is None:
+    """Return `names` with the mesh's axes in place of each that Flax has no rule for, if there is a mesh."""
+    mesh = ambient_mesh()
+    if mesh is None:
         return names
     from flax import linen
 
@@ -114,20 +117,27 @@ def names_for_nnx(names: Sequence[Any]) -> Sequence[Any]:
 
 
 def _agrees(name: str, given: Axes, builtin: Axes, mesh: AnyMesh) -> bool:
-    """As in TE, the batch's rule may leave EP out."""
+    """Return whether a user's rule fits the built-in one. As in TE, the batch's rule may leave EP out."""
     return given == builtin or name == EXPERT_AXES or (name == BATCH_AXES and given == roles_of(mesh).batch)
 
 
 def _builtin_rules(mesh: AnyMesh) -> dict[str, Axes]:
     roles = roles_of(mesh)
     tensor = roles.tpsp if size_of(roles.tpsp, mesh) > 1 else roles.tp or roles.tpsp
-    unsharded = dict.fromkeys((SEQLEN_AXES, HIDDEN_AXES, JOINED_AXES, W_NO_SHARD_AXES, W_JOINED_AXES), ())
-    return {
+    rules = {
         BATCH_AXES: roles.split_batch,
         SEQLEN_TP_AXES: roles.tpsp,
         SEQLEN_CP_AXES: roles.cp,
         W_FSDP_AXES: roles.fsdp,
-        **dict.fromkeys((HEAD_AXES, HIDDEN_TP_AXES, W_TP_AXES), tensor),
-        **unsharded,
-        **({EXPERT_AXES: roles.ep} if roles.ep else {}),
+        HEAD_AXES: tensor,
+        HIDDEN_TP_AXES: tensor,
+        W_TP_AXES: tensor,
+        SEQLEN_AXES: (),
+        HIDDEN_AXES: (),
+        JOINED_AXES: (),
+        W_NO_SHARD_AXES: (),
+        W_JOINED_AXES: (),
     }
+    if roles.ep:
+        rules[EXPERT_AXES] = roles.ep
+    return rules

@@ -13,7 +13,10 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 from te_cgemm._src.config import contexts, peers
 from te_cgemm._src.hardware.known import host_of
 
-DP_AXIS, FSDP_AXIS, EP_AXIS, TPSP_AXIS = "data", "fsdp", "expert", "tensor_sequence"
+DP_AXIS = "data"
+FSDP_AXIS = "fsdp"
+EP_AXIS = "expert"
+TPSP_AXIS = "tensor_sequence"
 _AXES = {"dp": DP_AXIS, "fsdp": FSDP_AXIS, "ep": EP_AXIS, "tpsp": TPSP_AXIS}
 AnyMesh = Mesh | AbstractMesh
 Axes = tuple[str, ...]
@@ -25,10 +28,10 @@ def make_mesh(
     *,
     fsdp: int | None = None,
     ep: int | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     explicit: bool = False,
 ) -> Mesh:
-    """A mesh with the axes "data", "fsdp" and "expert" (each if given) and "tensor_sequence".
+    """Return a mesh with the axes "data", "fsdp" and "expert" (each if given) and "tensor_sequence".
 
     It warns if a TPSP group spans hosts.
 
@@ -51,13 +54,15 @@ def make_mesh(
     asked = {"dp": dp, **optional, "tpsp": tpsp}
     names = tuple(_AXES[name] for name in asked)
     grid = np.array(devices, dtype=object).reshape(_fit_sizes(asked, len(devices)))
-    if any(len(set(map(host_of, group))) > 1 for group in grid.reshape(-1, grid.shape[-1])):
+    tpsp_groups = grid.reshape(-1, grid.shape[-1])
+    if any(len(set(map(host_of, group))) > 1 for group in tpsp_groups):
         warnings.warn(
             f"A TPSP group of {grid.shape[-1]} spans hosts, so its collectives cross the network. "
             "Choose a tpsp that divides the number of devices on each host.",
             stacklevel=2,
         )
-    return Mesh(grid, names, axis_types=(AxisType.Explicit if explicit else AxisType.Auto,) * len(names))
+    axis_type = AxisType.Explicit if explicit else AxisType.Auto
+    return Mesh(grid, names, axis_types=(axis_type,) * len(names))
 
 
 def _fit_sizes(asked: dict[str, int], device_count: int) -> tuple[int, ...]:
@@ -68,10 +73,11 @@ def _fit_sizes(asked: dict[str, int], device_count: int) -> tuple[int, ...]:
     if -1 in sizes:
         sizes[sizes.index(-1)] = device_count // -math.prod(sizes)
     if math.prod(sizes) != device_count:
-        fitting = ", ".join(f"{device_count // t} x {t}" for t in range(1, device_count + 1) if device_count % t == 0)
+        divisors = [tpsp for tpsp in range(1, device_count + 1) if device_count % tpsp == 0]
+        fitting = ", ".join(f"{device_count // tpsp} x {tpsp}" for tpsp in divisors)
         outer = " * ".join(list(asked)[:-1])
         raise ValueError(
-            f"{call} does not fit {device_count} devices. GemmSizes that do, as {outer} x tpsp: {fitting}. "
+            f"{call} does not fit {device_count} devices. Sizes that do, as {outer} x tpsp: {fitting}. "
             "To use fewer devices, pass devices=."
         )
     return tuple(sizes)
@@ -95,12 +101,13 @@ class Roles:
 
     @property
     def split_batch(self) -> Axes:
-        """EP splits the batch too, unless its axis already splits the sequence."""
-        return tuple(dict.fromkeys(self.batch + tuple(axis for axis in self.ep if axis not in self.tpsp + self.cp)))
+        """The axes that split the batch. EP is among them, unless its axis already splits the sequence."""
+        ep = tuple(axis for axis in self.ep if axis not in self.tpsp + self.cp)
+        return tuple(dict.fromkeys(self.batch + ep))
 
 
 def roles_of(mesh: AnyMesh) -> Roles:
-    """The roles that the current `MeshResource` gives, or those of `make_mesh`'s axis names if there is none."""
+    """Return the roles that the current `MeshResource` gives, or those of `make_mesh`'s axis names if there is none."""
     resource = contexts.mesh_resource.value
     if resource is None or resource == contexts.MeshResource():
         return Roles(**{role: (axis,) for role, axis in _AXES.items() if axis in mesh.axis_names})
@@ -124,14 +131,14 @@ def require_axes(source: str, axes: Axes, mesh: AnyMesh) -> None:
 
 
 def as_axes(entry: Any) -> Axes:
-    """One entry of a `PartitionSpec` or `MeshResource` as a tuple of axis names."""
+    """Return one entry of a `PartitionSpec` or `MeshResource` as a tuple of axis names."""
     if isinstance(entry, str):
         return (entry,)
     return tuple(entry) if isinstance(entry, tuple | list) else ()
 
 
 def places_along(axes: Axes, mesh: AnyMesh) -> tuple[int, ...]:
-    """Where the devices of the first group over `axes` are among all of the mesh's."""
+    """Return the indices, among all of the mesh's devices, of those in the first group over `axes`."""
     first = tuple(slice(None) if axis in axes else 0 for axis in mesh.axis_names)
     return tuple(np.arange(mesh.size).reshape(mesh.axis_sizes)[first].ravel().tolist())
 

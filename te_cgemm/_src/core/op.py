@@ -2,11 +2,11 @@
 
 An op is a folder in `ops` whose `__init__.py` defines `OP`. It describes itself in three parts:
 
-| Part       | What it says                                            | Who asks                          |
-|------------|---------------------------------------------------------|-----------------------------------|
-| `Op`       | Its names, its backends and its usual sizes             | The commands' flags, saved winners |
-| `Call`     | One call's key, and which backends suit it              | Dispatch                          |
-| `Workload` | Operands, an oracle, and the collectives to expect      | `check`, `bench` and `explain`    |
+| Part       | What it says                                       | Who asks                           |
+|------------|----------------------------------------------------|------------------------------------|
+| `Op`       | Its names, its backends and its usual sizes        | The commands' flags, saved winners |
+| `Call`     | One call's key, and which backends suit it         | Dispatch                           |
+| `Workload` | Operands, an oracle, and the collectives to expect | `check`, `bench` and `explain`     |
 """
 
 from collections.abc import Collection

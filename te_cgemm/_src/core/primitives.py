@@ -1,6 +1,6 @@
 """The backends' own JAX primitives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,15 @@ from jax.interpreters import batching, mlir
 
 
 def own_primitive(name: str, result_types: Callable[..., list[Any]], lower: Callable[..., Any]) -> Primitive:
-    """For a kernel that is traced only when it is lowered, and that `vmap` runs on one member of a batch at a time."""
+    """Return a primitive for a kernel that is traced only when it is lowered. `vmap` runs it in a loop."""
 
-    def one_at_a_time(operands: Any, dims: Any, **parameters: Any) -> tuple[Any, Any]:
-        mapped = {i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
-        shared = dict(enumerate(operands))
-        results = jax.lax.map(lambda one: primitive.bind(*(shared | one).values(), **parameters), mapped)
+    def one_at_a_time(operands: Sequence[jax.Array], dims: Sequence[int | None], **parameters: Any) -> tuple[Any, Any]:
+        batched = {i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
+
+        def bind_one(slices: dict[int, jax.Array]) -> list[jax.Array]:
+            return primitive.bind(*(slices.get(i, operand) for i, operand in enumerate(operands)), **parameters)
+
+        results = jax.lax.map(bind_one, batched)
         return results, [0] * len(results)
 
     primitive = Primitive(name)
@@ -28,11 +31,11 @@ def own_primitive(name: str, result_types: Callable[..., list[Any]], lower: Call
     return primitive
 
 
-def lower_untyped(run: Callable[..., list[jax.Array]], context: Any, arrays: Any) -> Any:
-    """Pallas takes no array that is marked as differing between devices."""
+def lower_untyped(run: Callable[..., list[jax.Array]], context: mlir.LoweringRuleContext, arrays: Any) -> Any:
+    """Lower `run` on bare shapes and dtypes, because Pallas takes no array whose type varies over the mesh."""
 
-    def untyped(types: Any) -> list[Any]:
-        return [jax.core.ShapedArray(each.shape, each.dtype) for each in types]
+    def untyped(avals: Sequence[Any]) -> list[jax.core.ShapedArray]:
+        return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
     context = context.replace(avals_in=untyped(context.avals_in), avals_out=untyped(context.avals_out))
     return mlir.lower_fun(run, multiple_results=True)(context, *arrays)

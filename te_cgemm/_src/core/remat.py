@@ -19,12 +19,14 @@ batching.defvectorized(_result)
 
 
 def as_layer_result(y: jax.Array) -> jax.Array:
+    """Mark `y` for `te_gemms_saveable`."""
     return _result.bind(y)
 
 
 def as_dot_result(y: jax.Array) -> jax.Array:
-    """Policies that save dots then save the finished result, not the chunks. XLA removes the product with one."""
-    return as_layer_result(jax.lax.dot_general(y, jnp.ones((), y.dtype), (((), ()), ((), ())), "highest"))
+    """Mark `y` also for the policies that save dots, so that they save the finished result and not the chunks."""
+    one = jnp.ones((), y.dtype)  # XLA removes the product with it.
+    return as_layer_result(jax.lax.dot_general(y, one, (((), ()), ((), ())), "highest"))
 
 
 def te_gemms_saveable(*step: Any, **settings: Any) -> bool:

@@ -25,20 +25,26 @@ def lookup(key: str) -> Choice | None:
     if not (path := Variable.WINNERS.read()):
         return None
     call = json.loads(key)
-    return next((choice_from_json(entry) for entry in _entries_at_start(path) if entry["call"] == call), None)
+    for entry in _entries_at_start(path):
+        if entry["call"] == call:
+            return choice_from_json(entry)
+    return None
 
 
 def digest() -> str:
-    """For ranks to confirm that they will choose alike."""
-    path = Variable.WINNERS.read()
-    return hashlib.sha256(json.dumps(_entries_at_start(path), sort_keys=True).encode()).hexdigest()[:12] if path else ""
+    """Return a hash of the saved winners, by which the ranks confirm that they will choose alike."""
+    if not (path := Variable.WINNERS.read()):
+        return ""
+    text = json.dumps(_entries_at_start(path), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def read(path: Path) -> list[Entry]:
-    """The entries in the file at `path`. A missing or damaged file is a `UsageError`."""
+    """Return the entries in the file at `path`. A missing or damaged file is a `UsageError`."""
     remedy = f"Make it again with `te-cgemm bench --save`, or unset {Variable.WINNERS}."
     try:
-        if (data := files.read_bytes(path, MOST_BYTES)) is None:
+        data = files.read_bytes(path, MOST_BYTES)
+        if data is None:
             raise ValueError(f"the file is larger than {MOST_BYTES >> 20} MiB")
         document = json.loads(data)
     except OSError as error:
@@ -60,13 +66,17 @@ def read(path: Path) -> list[Entry]:
 
 
 def save(path: Path, new: Iterable[Entry]) -> None:
-    """Add the entries `new` to the file at `path`, in one step. Those for other calls are kept, even if another
-    process saves at the same time."""
-    path, new = path.resolve(), list(new)
+    """Add the entries `new` to the file at `path`, atomically.
+
+    The entries of other calls are kept, even if another process saves at the same time.
+    """
+    path = path.resolve()
+    new = list(new)
     with files.locked(path), tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        entries = [*(read(path) if path.exists() else []), *new]
-        latest = {json.dumps(entry["call"], sort_keys=True): entry for entry in entries}
-        with open(draft := Path(folder, path.name), "w", encoding="utf-8") as stream:
+        old = read(path) if path.exists() else []
+        latest = {json.dumps(entry["call"], sort_keys=True): entry for entry in (*old, *new)}
+        draft = Path(folder, path.name)
+        with open(draft, "w", encoding="utf-8") as stream:
             json.dump({"format": FORMAT, "winners": list(latest.values())}, stream, indent=1)
             stream.flush()
             os.fsync(stream.fileno())
@@ -75,12 +85,13 @@ def save(path: Path, new: Iterable[Entry]) -> None:
 
 @functools.cache
 def _entries_at_start(path: str) -> list[Entry]:
-    """Read once, so that a file replaced during a job cannot make its ranks disagree."""
+    """Read the file only once, so that replacing it during a job cannot make its ranks disagree."""
     return read(Path(path))
 
 
 def _require_sound(entry: Any) -> None:
-    choice, products = choice_from_json(entry), entry["call"]["products"]
+    choice = choice_from_json(entry)
+    products = entry["call"]["products"]
     if len(choice) != len(products) or any(len(pair) != len(PASSES) for pair in choice):
         raise ValueError("it must name a forward and a backward backend for each product")
     for product, pair in zip(products, choice, strict=True):

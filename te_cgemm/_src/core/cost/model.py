@@ -1,6 +1,6 @@
 """The cost model: a compute lane, the link within a host, and the network.
 
-`auto` plays a backend's steps on it, and `explain` a program's.
+`auto` simulates a backend's steps on it, and `explain` simulates a compiled program.
 """
 
 import functools
@@ -18,6 +18,8 @@ from te_cgemm._src.hardware.figures import Hardware
 
 
 class _Hold(NamedTuple):
+    """The SMs that a transfer occupies while it lasts."""
+
     start: float
     end: float
     sms: int
@@ -25,91 +27,107 @@ class _Hold(NamedTuple):
 
 @dataclass
 class Lanes:
-    """Times are modelled, in seconds."""
+    """The simulated timeline of one GPU. Times are in seconds."""
 
     hardware: Hardware
     now: float = 0.0
-    _free_at: defaultdict[bool | str, float] = field(
-        default_factory=lambda: defaultdict(float)
-    )  # Collectives and streams.
+    # When each link and each stream is next free. A link's key is whether it crosses hosts, and a stream's is its name.
+    _free_at: defaultdict[bool | str, float] = field(default_factory=lambda: defaultdict(float))
     _holds: list[_Hold] = field(default_factory=list)
 
     def price(self, work: KernelCost) -> float:
-        """With the GPU to itself."""
-        return self._around(work, self._arithmetic(work))
+        """Return the kernel's time when it has the GPU to itself."""
+        return self._kernel_seconds(work, self._math_seconds(work))
 
     def price_now(self, work: KernelCost) -> float:
-        """Beside the transfers that are under way or queued, whose SMs it lacks while they last."""
-        self._holds = [each for each in self._holds if each.end > self.now]
-        left, time = self._arithmetic(work), self.now
-        for change in sorted(edge for each in self._holds for edge in each[:2] if edge > self.now):
-            rate = 1 - sum(each.sms for each in self._holds if each.start <= time < each.end) / self.hardware.sms
-            spent = min(change - time, left / rate)
-            left, time = max(0.0, left - spent * rate), time + spent
-        return self._around(work, time + left - self.now) if self._holds else self.price(work)
+        """Return the kernel's time beside the transfers that are under way or queued, which take SMs from it."""
+        self._holds = [hold for hold in self._holds if hold.end > self.now]
+        if not self._holds:
+            return self.price(work)
+        remaining = self._math_seconds(work)
+        time = self.now
+        changes = sorted(edge for hold in self._holds for edge in (hold.start, hold.end) if edge > self.now)
+        for change in changes:
+            busy_sms = sum(hold.sms for hold in self._holds if hold.start <= time < hold.end)
+            rate = 1 - busy_sms / self.hardware.sms
+            spent = min(change - time, remaining / rate)
+            remaining = max(0.0, remaining - spent * rate)
+            time += spent
+        return self._kernel_seconds(work, time + remaining - self.now)
 
     def send(self, cost: TransferCost, stream: str = "") -> float:
         """Queue a transfer behind those on its link and those on its stream, and return when it will end."""
         start = max(self.now, self._free_at[cost.crosses_hosts], self._free_at[stream])
-        end = self._free_at[cost.crosses_hosts] = self._free_at[stream] = start + cost.seconds
+        end = start + cost.seconds
+        self._free_at[cost.crosses_hosts] = end
+        self._free_at[stream] = end
         if cost.sms:
             self._holds.append(_Hold(start, end, cost.sms))
         return end
 
     def wait_until(self, end: float) -> float:
-        """Hold the compute lane, and return for how long: the exposed time."""
+        """Stall the compute lane until `end`, and return the exposed time."""
         exposed = max(0.0, end - self.now)
         self.now += exposed
         return exposed
 
-    def _arithmetic(self, work: KernelCost) -> float:
-        shares = {
+    def _math_seconds(self, work: KernelCost) -> float:
+        """Return the time of the kernel's FLOPs alone, on all SMs."""
+        efficiencies = {
             ATTENTION: self.hardware.attention_efficiency,
             OWN_GEMM: self.hardware.own_gemm_efficiency,
             GROUPED_GEMM: self.hardware.grouped_gemm_efficiency,
         }
-        share = _share_of_full_rate(self.hardware.calibration, work.flops, work.k) if work.k else 1
-        return work.flops * work.operand_bits / 16 / shares.get(work.kind, share) / self.hardware.flops
+        library_efficiency = _share_of_full_rate(self.hardware.calibration, work.flops, work.k) if work.k else 1
+        efficiency = efficiencies.get(work.kind, library_efficiency)
+        return work.flops * work.operand_bits / 16 / efficiency / self.hardware.flops
 
-    def _around(self, work: KernelCost, arithmetic: float) -> float:
+    def _kernel_seconds(self, work: KernelCost, math_seconds: float) -> float:
+        """Return the time of the whole kernel, with its memory traffic."""
         hardware = self.hardware
         accumulating = work.accumulator_traffic * hardware.exposed_accumulator_traffic / hardware.memory_bandwidth
-        return hardware.kernel(work.traffic, arithmetic * hardware.flops) + accumulating
+        return hardware.kernel(work.traffic, math_seconds * hardware.flops) + accumulating
 
 
 @functools.lru_cache(4096)
 def _share_of_full_rate(calibration: str, flops: int, k: int) -> float:
-    """A GEMM with few outputs cannot fill the SMs, and one with short sums spends its time starting tiles."""
+    """Return a library GEMM's efficiency. Few outputs cannot fill the SMs, and a short K is spent starting tiles."""
     measured = CALIBRATIONS[calibration]
     at_this_k = [np.interp(k, GEMM_KS, row) for row in measured.gemm_tflops]
     return float(np.interp(flops / 2 / k, GEMM_OUTPUTS, at_this_k)) / measured.tflops
 
 
 class DpAllReduce(NamedTuple):
-    """How the weights' gradients are summed over the devices that saw other tokens."""
+    """The all-reduce of a wgrad over the devices that saw other tokens."""
 
     endpoints: Endpoints
-    share: float  # Of a gradient's bytes, those that a device sends.
+    share: float  # The bytes that a device sends for each byte of the wgrad.
 
     def cost(self, hardware: Hardware, gradient_bytes: int) -> TransferCost:
         return price_transfer(hardware, CollectiveKind.ALL_REDUCE, gradient_bytes * self.share, self.endpoints)
 
 
 def seconds_of(
-    steps: Iterable[Step], hardware: Hardware, endpoints: Endpoints, sums: DpAllReduce | None = None
+    steps: Iterable[Step], hardware: Hardware, endpoints: Endpoints, dp_all_reduce: DpAllReduce | None = None
 ) -> float:
-    """All transfers take turns on one stream, as they do without compiler options."""
+    """Return the time of the steps. All transfers take turns on one stream, as they do without compiler options."""
     lanes = Lanes(hardware)
-    latest = left = 0  # Bytes of gradients that are not yet being summed.
+    ready_bytes = 0  # The wgrad that the step before has completed.
+    deferred_bytes = 0  # The wgrads whose all-reduce no step has hidden, and which is left to the end.
     for step in steps:
         end = 0.0
-        # Other sums are left to the end. One between hosts is too long to fence with a GEMM, in a stack of layers.
-        if sums and latest and step.hides_all_reduce and sums.endpoints.hosts(hardware) == 1:
-            latest, end = 0, lanes.send(sums.cost(hardware, latest))
+        # In a stack of layers, an all-reduce between hosts is too long to fence with one GEMM.
+        if dp_all_reduce and ready_bytes and step.hides_all_reduce and dp_all_reduce.endpoints.hosts(hardware) == 1:
+            end = lanes.send(dp_all_reduce.cost(hardware, ready_bytes))
+        else:
+            deferred_bytes += ready_bytes
         if step.send:
-            end = lanes.send(price_transfer(hardware, *step.send, endpoints))
+            end = lanes.send(price_transfer(hardware, step.send.kind, step.send.wire_bytes, endpoints))
         for kernel in step.kernels:
             lanes.now += lanes.price_now(kernel)
         lanes.wait_until(end)
-        latest, left = step.wgrad_bytes, left + latest
-    return lanes.now + (sums.cost(hardware, left + latest).seconds if sums and left + latest else 0)
+        ready_bytes = step.wgrad_bytes
+    deferred_bytes += ready_bytes
+    if dp_all_reduce and deferred_bytes:
+        return lanes.now + dp_all_reduce.cost(hardware, deferred_bytes).seconds
+    return lanes.now

@@ -24,12 +24,12 @@ _SPREAD_OVER_CARDS = (CollectiveKind.ALL_GATHER, CollectiveKind.REDUCE_SCATTER, 
 class Endpoints(NamedTuple):
     """The devices that send to each other."""
 
-    places: Sequence[int]  # Among the mesh's devices.
+    places: Sequence[int]  # Their indices among the mesh's devices.
     permute_ranks: int  # The size of a permute's communicator.
 
     @staticmethod
     def over(axes: Axes, mesh: AnyMesh) -> "Endpoints":
-        """Without a compiler option, a permute's communicator has all of the program's devices."""
+        """Return the first group over `axes`. Without a compiler option, a permute's communicator has all devices."""
         return Endpoints(places_along(axes, mesh), mesh.size)
 
     def hosts(self, hardware: Hardware) -> int:
@@ -38,7 +38,7 @@ class Endpoints(NamedTuple):
 
 class TransferCost(NamedTuple):
     seconds: float
-    sms: int  # Those that it takes from the kernels beside it.
+    sms: int  # The SMs that it takes from the kernels beside it.
     crosses_hosts: bool
 
 
@@ -49,14 +49,15 @@ def crosses_hosts(axes: Axes, mesh: AnyMesh) -> bool:
 
 
 def price_transfer(hardware: Hardware, kind: CollectiveKind, wire_bytes: float, endpoints: Endpoints) -> TransferCost:
-    """`wire_bytes` are those that one device sends."""
-    size, calibration = len(endpoints.places), CALIBRATIONS[hardware.calibration]
+    """Return the cost of a transfer in which each device sends `wire_bytes`."""
+    size = len(endpoints.places)
+    calibration = CALIBRATIONS[hardware.calibration]
     hosts = endpoints.hosts(hardware)
     if hosts > 1:
         # A collective spreads over the network cards of all its GPUs on a host. A send has only its own.
         cards = size / hosts if kind in _SPREAD_OVER_CARDS else 1
         bandwidth = min(hardware.link_bandwidth, cards * hardware.network_bandwidth)
-        return TransferCost(hardware.network_latency + wire_bytes / bandwidth, hardware.network_sms, True)
+        return TransferCost(hardware.network_latency + wire_bytes / bandwidth, hardware.network_sms, crosses_hosts=True)
     if kind in calibration.collectives:
         latencies, rates = zip(*calibration.collectives[kind], strict=True)
         line = Line(float(np.interp(size, GROUP_SIZES, latencies)), float(np.interp(size, GROUP_SIZES, rates)))
@@ -71,24 +72,25 @@ def price_transfer(hardware: Hardware, kind: CollectiveKind, wire_bytes: float, 
 
 
 def price_copy(hardware: Hardware, wire_bytes: float) -> TransferCost:
-    """A permute on the copy engines, which are assumed to reach an all-gather's rate."""
+    """Return the cost of a permute on the copy engines, which are assumed to reach an all-gather's rate."""
     seconds = hardware.transfer_latency + wire_bytes / hardware.link_bandwidth
     return TransferCost(seconds, sms=0, crosses_hosts=False)
 
 
 def _scaled(hardware: Hardware, line: Line) -> tuple[float, float]:
-    """A measured line's latency and bandwidth on this hardware, in the ratio of the two all-gathers."""
+    """Return a measured line's latency and bandwidth on this hardware, scaled in the ratio of the two all-gathers."""
     measured = CALIBRATIONS[hardware.calibration].all_gather
     latency = hardware.transfer_latency * (line.microseconds / measured.microseconds)
     return latency, hardware.link_bandwidth * (line.gbps / measured.gbps)
 
 
 def _channels_of_permute(hardware: Hardware, kind: CollectiveKind, wire_bytes: float, ranks: int) -> tuple[int, float]:
-    """How many channels a permute within a host gets, and the GB/s of each. See NCCL's `addP2pToPlan`."""
+    """Return how many channels a permute within a host gets, and the GB/s of each. See NCCL's `addP2pToPlan`."""
     rates = CALIBRATIONS[hardware.calibration].channels[kind]
     if ranks > hardware.gpus_per_host:
         return _CHANNELS_WITH_NETWORK_PEERS, rates.small_message
-    channels = fewest = max(1, _ALL_CHANNELS // max(ranks, _MEASURED_RANKS))
+    fewest = max(1, _ALL_CHANNELS // max(ranks, _MEASURED_RANKS))
+    channels = fewest
     while wire_bytes > channels * _MOST_BYTES_ON_A_CHANNEL and 2 * channels <= _ALL_CHANNELS:
         channels *= 2
     return channels, rates.small_message if channels == fewest else rates.large_message

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from te_cgemm._src.hardware.calibration import CollectiveKind
 
 # Kernels that fall short of a library GEMM's rate.
-ATTENTION, OWN_GEMM, GROUPED_GEMM = "attention", "own GEMM", "grouped GEMM"
+ATTENTION = "attention"
+OWN_GEMM = "own GEMM"
+GROUPED_GEMM = "grouped GEMM"
 
 
 class KernelCost(NamedTuple):
@@ -18,7 +20,7 @@ class KernelCost(NamedTuple):
     accumulator_traffic: int = 0
     kind: str = ""
     unpriced: str = ""  # What it is, if its traffic does not set its time.
-    k: int = 0  # The length of a library GEMM's sums. Short ones, or few of them, lower its rate.
+    k: int = 0  # A library GEMM's contracted length. A short one, or few outputs, lowers its rate.
 
 
 class Send(NamedTuple):

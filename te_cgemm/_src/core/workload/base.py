@@ -76,7 +76,7 @@ class Workload(abc.ABC):
     kind: str  # A value of `--layer`, with its collective if it takes one, as in "gemm-all_gather".
     shapes: Shapes
     dtype: str
-    mesh: Any  # It is abstract for a rank that runs alone.
+    mesh: Any  # A `Mesh`, but abstract for a rank that runs alone.
     backward: bool = True
     for_check: bool = False  # It then has every bias, and its step takes a cotangent and also returns the output.
     seed: int = 0
@@ -126,7 +126,7 @@ class Workload(abc.ABC):
         return ()
 
     def stand_in_peers(self, choice: Choice) -> Mapping[str, tuple[str, str]]:
-        """For each backend that can stand in for its peers, return their kind and what a result then does not show."""
+        """Map each backend that can stand in for its peers to their kind, and to what a result then does not show."""
         return {}
 
     def backends_to_time(self) -> Sequence[str]:
@@ -170,7 +170,7 @@ class Workload(abc.ABC):
         return {name: operand.placed_on(self.mesh) for name, operand in self.fields.items()}
 
     def step(self, collective: bool) -> Any:
-        """Return a jitted function of the operands and, for `check`, a cotangent. It gives the results and the state."""
+        """Return a jitted function from the operands and, for `check`, a cotangent to the results and the state."""
         results: dict[str, Field] = {}
         if self.for_check or not self.backward:
             results["output"] = self.cotangent

@@ -4,7 +4,10 @@ from collections.abc import Mapping
 
 from te_cgemm._src.core.annotations import Scope
 
-GATHERS, SCATTERS, PERMUTES, ALL_TO_ALLS = "all-gathers", "reduce-scatters", "permutes", "all-to-alls"
+GATHERS = "all-gathers"
+SCATTERS = "reduce-scatters"
+PERMUTES = "permutes"
+ALL_TO_ALLS = "all-to-alls"
 
 # The fewest of each kind of collective above, or of the instructions that name a kernel. If it names any,
 # the pass holds no other collective.

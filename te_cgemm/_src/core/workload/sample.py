@@ -17,7 +17,7 @@ _POSITIONS_PER_SHARD = 8
 
 
 def choose_positions(shapes: Shapes, tpsp: int, seed: int) -> np.ndarray:
-    """Positions in the sequence: all of a short one, else both ends and a few more of each shard."""
+    """Return the sequence's sampled positions: all of a short one, else both ends and a few more of each shard."""
     everything = np.arange(shapes.sequence)
     if shapes.batch * shapes.sequence <= _MOST_TOKENS_IN_FULL:
         return everything
@@ -28,14 +28,18 @@ def choose_positions(shapes: Shapes, tpsp: int, seed: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Expected:
+    """The oracle's results for the tokens at `positions`."""
+
     positions: np.ndarray
     by_token: Mapping[str, np.ndarray]  # [batch, positions, features]
     by_block: Mapping[tuple[str, int], np.ndarray]  # By name and by where the shard starts in its split dim.
 
     def pair(self, name: str, shard: jax.Shard) -> tuple[np.ndarray, np.ndarray]:
+        """Return the shard's entries that the oracle knows, and their expected values."""
         data = np.asarray(shard.data)
         if name not in self.by_token:
-            return data, self.by_block[name, sum(part.start or 0 for part in shard.index)]
+            start = sum(part.start or 0 for part in shard.index)
+            return data, self.by_block[name, start]
         rows, sequence, features = shard.index
         local = self.positions - (sequence.start or 0)
         inside = (local >= 0) & (local < data.shape[1])

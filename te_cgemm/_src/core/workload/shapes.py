@@ -9,7 +9,7 @@ from te_cgemm._src.config.errors import UsageError
 
 
 class Router(NamedTuple):
-    """The arguments of `moe` that describe it. A model without experts has the defaults."""
+    """The arguments of `moe` that describe a model's router. A model without experts has the defaults."""
 
     num_experts: int = 0
     num_experts_per_tok: int = 0
@@ -21,6 +21,23 @@ class Router(NamedTuple):
 
 @dataclass(frozen=True)
 class Shapes:
+    """The sizes of a transformer and of its input.
+
+    Args:
+        hidden: The width of the residual stream.
+        ffn: The inner width of an MLP. In a model with experts, it is that of one expert.
+        batch: The number of sequences, over all devices.
+        sequence: The number of tokens in a sequence.
+        layers: The number of transformer blocks.
+        heads: The number of query heads.
+        kv_heads: The number of key and value heads, which must divide `heads`.
+        vocabulary: The number of token ids.
+        gated: Whether the model is of Llama's kind, with SwiGLU, RMSNorm and no biases.
+        given_head_size: The size of a head, if the heads do not add up to `hidden`, as in Gemma.
+        remat: "none", "minimal" to save the results of the layers' GEMMs, or "full" to save only each block's input.
+        router: The number of experts, and how tokens are routed to them. By default the model has no experts.
+    """
+
     hidden: int
     ffn: int
     batch: int
@@ -29,10 +46,10 @@ class Shapes:
     heads: int = 12
     kv_heads: int = 12
     vocabulary: int = 50257
-    gated: bool = False  # Llama's kind: SwiGLU, RMSNorm and no biases.
-    given_head_size: int | None = None  # If the heads do not add up to `hidden`, as in Gemma.
-    remat: str = "none"  # "minimal" saves the results of the layers' GEMMs, and "full" only each block's input.
-    router: Router = dataclasses.field(default_factory=Router)  # With one, `ffn` is that of an expert.
+    gated: bool = False
+    given_head_size: int | None = None
+    remat: str = "none"
+    router: Router = dataclasses.field(default_factory=Router)
 
     @property
     def head_size(self) -> int:
@@ -43,6 +60,7 @@ class Shapes:
         return "rmsnorm" if self.gated else "layernorm"
 
     def overridden(self, **sizes: int | str | None) -> "Shapes":
+        """Return a copy with the `sizes` that are not None. Head counts that are not given shrink until they fit."""
         given: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
         hidden = given.get("hidden", self.hidden)
         heads = given.setdefault("heads", self.heads if self.given_head_size else math.gcd(self.heads, hidden))
@@ -55,13 +73,16 @@ class Shapes:
         return dataclasses.replace(self, **given)
 
     def require_fit(self, batch_parts: int, tpsp: int) -> None:
+        """Raise a `UsageError` unless the batch divides into `batch_parts`, and the sequence and widths into `tpsp`."""
         require_multiples("DP", batch_parts, batch_size=self.batch)
         require_multiples("TP", tpsp, seq_len=self.sequence, hidden_in=self.hidden, hidden_out=self.ffn)
 
     def to_json(self) -> dict[str, int]:
         sizes = {"batch": self.batch, "sequence": self.sequence, "hidden_in": self.hidden, "hidden_out": self.ffn}
-        experts, per_token, *_ = self.router
-        return sizes | ({"experts": experts, "experts_per_token": per_token} if experts else {})
+        if self.router.num_experts:
+            sizes["experts"] = self.router.num_experts
+            sizes["experts_per_token"] = self.router.num_experts_per_tok
+        return sizes
 
 
 def suits_cudnn(sequence: int, head_size: int) -> bool:

@@ -64,30 +64,33 @@ class Activation:
 
     @property
     def is_elementwise(self) -> bool:
-        return all(isinstance(each, str) or is_elementwise(each) for each in self.functions)
+        return all(isinstance(function, str) or is_elementwise(function) for function in self.functions)
 
     def __call__(self, stacked: jax.Array) -> jax.Array:
-        """[..., len(functions) * features] to [..., features], in float32 inside."""
+        """Map [..., len(functions) * features] to [..., features], computing in float32."""
         if any(map(callable, self.functions)):  # A user's function may hold parameters, which a custom rule would miss.
             return jax.checkpoint(self.without_remat)(stacked)
         return _recomputed(self, stacked)
 
     def of_stacked_dim(self, stacked: jax.Array) -> jax.Array:
-        """[..., len(functions), features] to [..., features]. A sharded last dim stays sharded."""
-        return jax.checkpoint(lambda h: self._multiply(jnp.unstack(h, axis=-2)))(stacked)
+        """Map [..., len(functions), features] to [..., features]. A sharded last dim stays sharded."""
+        return jax.checkpoint(lambda value: self._multiply(jnp.unstack(value, axis=-2)))(stacked)
 
     def without_remat(self, stacked: jax.Array) -> jax.Array:
         return self._multiply(jnp.split(stacked, len(self.functions), axis=-1))
 
     def _multiply(self, inputs: Sequence[jax.Array]) -> jax.Array:
         dtype = jnp.promote_types(inputs[0].dtype, jnp.float32)
-        first, *rest = (self._one(each, x.astype(dtype)) for each, x in zip(self.functions, inputs, strict=True))
+        pairs = zip(self.functions, inputs, strict=True)
+        first, *rest = (self._apply(function, x.astype(dtype)) for function, x in pairs)
         return jnp.asarray(math.prod(rest, start=first), inputs[0].dtype)
 
-    def _one(self, function: str | Function, x: jax.Array) -> jax.Array:
+    def _apply(self, function: str | Function, x: jax.Array) -> jax.Array:
         if callable(function):
             return function(x)
-        return _FUNCTIONS[function](x, self.clamp) if function in _FUNCTIONS else getattr(jax.nn, function)(x)
+        if function in _FUNCTIONS:
+            return _FUNCTIONS[function](x, self.clamp)
+        return getattr(jax.nn, function)(x)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -96,8 +99,11 @@ def _recomputed(activation: Activation, x: jax.Array) -> jax.Array:
 
 
 def _recompute(activation: Activation, x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array]:
-    """As in remat, a fence keeps XLA from reusing the forward pass's values. It holds a factor of one in place of `x`,
-    which XLA then need not copy. `jax.checkpoint` can do that too, but then fails under a remat that saves `x`."""
+    """Return the gradient, from an activation that is computed again.
+
+    As in remat, a fence keeps XLA from reusing the forward pass's values. It holds a factor of one in place of `x`,
+    which XLA then need not copy. `jax.checkpoint` can do that too, but then fails under a remat that saves `x`.
+    """
     one, cotangent = jax.lax.optimization_barrier((jnp.ones((), x.dtype), cotangent))
     return jax.vjp(lambda x: activation.without_remat(x * one), x)[1](cotangent)
 

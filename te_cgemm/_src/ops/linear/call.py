@@ -35,7 +35,7 @@ class LinearCall(Call):
         is_bound = (
             plan.in_overlap_scope
             or bool(plan.mesh.manual_axes)
-            or any(one.quantizers or one.weights.gathered is not None for one in projections)
+            or any(projection.quantizers or projection.weights.gathered is not None for projection in projections)
         )
         products = products_of(projections)
         return LinearCall(plan.mesh, plan.tokens.shape, products, plan, not is_bound, fallback=fallback_reason(plan))
@@ -88,7 +88,8 @@ class LinearCall(Call):
 
     def _best_candidate(self) -> Proposal:
         passed_over = ""
-        for name in backends.LISTED if self.plan.group.size > 1 else ():
+        candidates = backends.LISTED if self.plan.group.size > 1 else ()
+        for name in candidates:
             runtime = backends.named(name).runtime
             if runtime.is_preferred():
                 choice = everywhere(name, len(self.products))

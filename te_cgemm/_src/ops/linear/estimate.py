@@ -20,22 +20,22 @@ _DOUBT_FOR_A_TRANSFER = 15e-6
 
 
 class Times(NamedTuple):
-    forward: float  # Of a layer that stands alone, so that none of its copies fuses.
+    forward: float  # The layer is taken to stand alone, so that none of its copies fuses.
     both: float
 
     @property
     def with_remat(self) -> float:
-        """What `auto` makes least. The forward pass counts twice, because remat and inference both favour it."""
+        """The time that `auto` minimizes. The forward pass counts twice, because remat and inference both favour it."""
         return self.forward + self.both
 
 
 @dataclass(frozen=True)
 class Estimator:
-    """All that a call's time depends on. Like layers have equal ones, so their answers can be cached."""
+    """All that a call's time depends on. Layers of the same sizes have equal ones, so their answers can be cached."""
 
     hardware: Hardware
     endpoints: Endpoints
-    in_parts: tuple[GemmSizes, ...]  # Of each product, if an MLP's inner values stay in chunks or pieces.
+    in_parts: tuple[GemmSizes, ...]  # Each product's sizes, if an MLP's inner values stay in chunks or pieces.
     in_order: tuple[GemmSizes, ...]
     in_overlap_scope: bool
     dp_all_reduce: DpAllReduce | None
@@ -86,31 +86,32 @@ class Estimator:
         return seconds_of(steps, self.hardware, self.endpoints, dp_all_reduce) + doubt
 
     def _wait_for_weights(self, products: Sequence[GemmSizes], steps: Sequence[Step], backward: bool) -> float:
-        """The time for which a pass waits for FSDP's transfers, and for sums over DP between hosts.
+        """Return the time for which a pass waits for FSDP's transfers, and for all-reduces over DP between hosts.
 
         In a stack of layers XLA moves them into a neighbour like this one, beside the GEMMs that leave the link idle.
         """
         hardware, fsdp = self.hardware, self.fsdp
         entries = sum(sizes.hidden * sizes.features for sizes in products)
-        link = 0.0
+        link_seconds = 0.0
         if fsdp:
             sent = entries * (len(fsdp.places) - 1) / len(fsdp.places)
-            link += price_transfer(hardware, CollectiveKind.ALL_GATHER, sent * products[0].operand_size, fsdp).seconds
+            gather = price_transfer(hardware, CollectiveKind.ALL_GATHER, sent * products[0].operand_size, fsdp)
+            link_seconds += gather.seconds
             if backward:
-                link += price_transfer(
-                    hardware, CollectiveKind.REDUCE_SCATTER, sent * products[0].itemsize, fsdp
-                ).seconds
+                scatter = price_transfer(hardware, CollectiveKind.REDUCE_SCATTER, sent * products[0].itemsize, fsdp)
+                link_seconds += scatter.seconds
         if backward and self.dp_all_reduce and self.all_reduce_crosses_hosts:
-            link += self.dp_all_reduce.cost(hardware, entries * products[0].itemsize).seconds
-        if not link:
+            link_seconds += self.dp_all_reduce.cost(hardware, entries * products[0].itemsize).seconds
+        if not link_seconds:
             return 0.0
         idle_gemms = [kernel for step in steps if not step.send for kernel in step.kernels if kernel.flops]
-        return max(0.0, link - sum(map(Lanes(hardware).price, idle_gemms)))
+        return max(0.0, link_seconds - sum(map(Lanes(hardware).price, idle_gemms)))
 
 
 def _dp_all_reduce(plan: Plan) -> DpAllReduce | None:
-    """The sums over DP, of what FSDP has left on each device."""
+    """Return the all-reduce over DP, which is of the shard that FSDP has left on each device."""
     if not plan.dp_axes:
         return None
-    count, shards = size_of(plan.dp_axes, plan.mesh), size_of(plan.fsdp_axes, plan.mesh)
-    return DpAllReduce(Endpoints.over(plan.dp_axes, plan.mesh), 2 * (count - 1) / count / shards)
+    dp = size_of(plan.dp_axes, plan.mesh)
+    fsdp = size_of(plan.fsdp_axes, plan.mesh)
+    return DpAllReduce(Endpoints.over(plan.dp_axes, plan.mesh), share=2 * (dp - 1) / dp / fsdp)

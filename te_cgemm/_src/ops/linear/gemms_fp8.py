@@ -5,23 +5,26 @@ without knowing what it holds.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from te_cgemm._src.core.arguments import Dims
 from te_cgemm._src.fp8.quantizer import BLOCK, Quantizer, expand_blocks, sums_dtype, unscaled
 from te_cgemm._src.fp8.sets import QuantizerSet
-from te_cgemm._src.ops.linear.gemms import Dims, Factors, Gemms
+from te_cgemm._src.ops.linear.gemms import Factors, Gemms
 
-Scales = dict[str, jax.Array]  # By the name of the quantizer in its set.
-Operand = tuple[str, jax.Array, Dims]  # That name, the encoded array and its contracted dims.
+Scales = dict[str, jax.Array]  # By role.
 
 
 @dataclass(frozen=True, kw_only=True)
 class PerTensor(Gemms):
-    """The GEMMs multiply the FP8 values alone. Scales on their operands would make XLA multiply in float32, and scales
-    on each result would cost a kernel for each chunk. So they come last, where XLA merges them into the next kernel."""
+    """The GEMMs with one scale for each tensor. They multiply the FP8 values alone.
+
+    Scales on their operands would make XLA multiply in float32, and scales on each result would cost a kernel for each
+    chunk. So the scales come last, where XLA merges them into the next kernel.
+    """
 
     quantizers: QuantizerSet
     scales: Scales
@@ -34,12 +37,13 @@ class PerTensor(Gemms):
         return value.T if (role, purpose) == ("kernel", "forward") else value
 
     def factors(self, role: str, activation: jax.Array, weights: jax.Array) -> Factors:
-        return 1, [activation, weights], [1 / self.scales[each].reshape(1) for each in (role, "kernel")]
+        inverse_scales = [1 / self.scales[name].reshape(1) for name in (role, "kernel")]
+        return 1, [activation, weights], inverse_scales
 
-    def output(self, x: jax.Array, weights: jax.Array, dtype: Any) -> jax.Array:
+    def output(self, x: jax.Array, weights: jax.Array, dtype: DTypeLike) -> jax.Array:
         return self.dot(x, weights, (2,), (1,), dtype)
 
-    def sums_dtype(self, result: Any) -> Any:
+    def sums_dtype(self, result: DTypeLike) -> DTypeLike:
         return sums_dtype(result)
 
     def finish(self, roles: tuple[str, str], sums: jax.Array) -> jax.Array:
@@ -48,8 +52,12 @@ class PerTensor(Gemms):
 
 @dataclass(frozen=True, kw_only=True)
 class PerBlock(Gemms):
-    """Blocks lie along the contracted dim, so each GEMM needs its own rounding of an operand. A block's exponent
-    travels as one more byte for every 32, at the end of the rows that it belongs to."""
+    """The GEMMs of MXFP8.
+
+    Blocks lie along the contracted dim, so each GEMM needs its own rounding of an operand. An encoded "dgrad" has two
+    side by side: the dgrad's, and then the wgrad's. A block's exponent travels as one more byte for every 32, at the
+    end of the rows that it belongs to.
+    """
 
     quantizers: QuantizerSet
 
@@ -59,40 +67,49 @@ class PerBlock(Gemms):
         return jnp.concatenate([_pack(getattr(self.quantizers, role), value, dim) for dim in dims], axis=-1)
 
     def factors(self, role: str, activation: jax.Array, weights: jax.Array) -> Factors:
-        weights_dim = int(role == "dgrad")
-        parts = [
-            _split(getattr(self.quantizers, role), jnp.split(activation, 1 + weights_dim, axis=2)[0], 2),
-            _split(self.quantizers.all()[1], weights, weights_dim),
-        ]
-        return weights_dim, [values for values, _ in parts], [each.view(jnp.float8_e8m0fnu) for _, each in parts]
+        is_dgrad = role == "dgrad"
+        weights_dim = 1 if is_dgrad else 0
+        first_rounding = jnp.split(activation, 2 if is_dgrad else 1, axis=2)[0]
+        values, exponents = self._unpack(role, first_rounding, 2)
+        weight_values, weight_exponents = self._unpack("kernel", weights, weights_dim)
+        inverse_scales = [exponents.view(jnp.float8_e8m0fnu), weight_exponents.view(jnp.float8_e8m0fnu)]
+        return weights_dim, [values, weight_values], inverse_scales
 
-    def output(self, x: jax.Array, weights: jax.Array, dtype: Any) -> jax.Array:
-        return self._scaled_dot(("x", x, (2,)), ("kernel", weights, (0,)), dtype)
+    def output(self, x: jax.Array, weights: jax.Array, dtype: DTypeLike) -> jax.Array:
+        return self._scaled_dot(("x", "kernel"), x, weights, (2,), (0,), dtype)
 
-    def dgrad(self, dy: jax.Array, weights: jax.Array, dtype: Any) -> jax.Array:
-        return self._scaled_dot(("dgrad", jnp.split(dy, 2, axis=2)[0], (2,)), ("kernel", weights, (1,)), dtype)
+    def dgrad(self, dy: jax.Array, weights: jax.Array, dtype: DTypeLike) -> jax.Array:
+        along_features, _ = jnp.split(dy, 2, axis=2)
+        return self._scaled_dot(("dgrad", "kernel"), along_features, weights, (2,), (1,), dtype)
 
-    def wgrad(self, x: jax.Array, dy: jax.Array, dtype: Any) -> jax.Array:
-        return self._scaled_dot(("x", x, (0, 1)), ("dgrad", jnp.split(dy, 2, axis=2)[1], (0, 1)), dtype)
+    def wgrad(self, x: jax.Array, dy: jax.Array, dtype: DTypeLike) -> jax.Array:
+        _, along_tokens = jnp.split(dy, 2, axis=2)
+        return self._scaled_dot(("x", "dgrad"), x, along_tokens, (0, 1), (0, 1), dtype)
 
-    def _scaled_dot(self, a: Operand, b: Operand, dtype: Any) -> jax.Array:
-        # XLA cannot compile `lax.scaled_dot` inside `shard_map`. An FP8 value times its scale is exact in bfloat16.
-        lhs, rhs = (
-            expand_blocks(*_split(getattr(self.quantizers, role), packed, dims[-1]), dims[-1]).astype(jnp.bfloat16)
-            for role, packed, dims in (a, b)
-        )
-        return self.dot(lhs, rhs, a[2], b[2], jnp.float32).astype(dtype)
+    def _scaled_dot(
+        self, roles: tuple[str, str], lhs: jax.Array, rhs: jax.Array, lhs_dims: Dims, rhs_dims: Dims, dtype: DTypeLike
+    ) -> jax.Array:
+        # XLA cannot compile `lax.scaled_dot` inside `shard_map`.
+        lhs = self._dequantize(roles[0], lhs, lhs_dims[-1])
+        rhs = self._dequantize(roles[1], rhs, rhs_dims[-1])
+        return self.dot(lhs, rhs, lhs_dims, rhs_dims, jnp.float32).astype(dtype)
+
+    def _dequantize(self, role: str, packed: jax.Array, dim: int) -> jax.Array:
+        """Return the FP8 values times their scales, which is exact in bfloat16."""
+        values, exponents = self._unpack(role, packed, dim)
+        return expand_blocks(values, exponents, dim).astype(jnp.bfloat16)
+
+    def _unpack(self, role: str, packed: jax.Array, dim: int) -> tuple[jax.Array, jax.Array]:
+        """Return the FP8 values, and the exponents of their blocks along `dim`."""
+        values, exponents = jnp.split(packed, [packed.shape[-1] * BLOCK // (BLOCK + 1)], axis=-1)
+        exponents_shape = list(values.shape)
+        exponents_shape[dim] //= BLOCK
+        return values.view(getattr(self.quantizers, role).q_dtype), exponents.reshape(exponents_shape)
 
 
 def _pack(quantizer: Quantizer, value: jax.Array, dim: int) -> jax.Array:
     values, exponents = quantizer.cast_blocks(value, dim)
     return jnp.concatenate([values.view(jnp.uint8), exponents.reshape(*value.shape[:-1], -1)], axis=-1)
-
-
-def _split(quantizer: Quantizer, packed: jax.Array, dim: int) -> tuple[jax.Array, jax.Array]:
-    values, exponents = jnp.split(packed, [packed.shape[-1] * BLOCK // (BLOCK + 1)], axis=-1)
-    shape = [length // BLOCK if d == dim else length for d, length in enumerate(values.shape)]
-    return values.view(quantizer.q_dtype), exponents.reshape(shape)
 
 
 def gemms_for(plain: Gemms, quantizers: QuantizerSet, scales: Scales) -> Gemms:

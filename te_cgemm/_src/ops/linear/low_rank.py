@@ -17,37 +17,46 @@ class LowRank:
     down: jax.Array  # [*contracted, *all features but the last, rank]
     up: jax.Array  # [*all features but the last, rank, the last features]
     alpha: float | None
-    op: CollectiveOp  # The layer's.
+    op: CollectiveOp  # The layer's collective.
     sequence_first: bool
 
     def added_to(self, y: jax.Array, x: jax.Array) -> jax.Array:
-        """`y` is the layer's result for `x`. Only the thin value between the two matrices crosses the link."""
-        stacked, mesh = self.up.ndim - 2, ambient_mesh()
-        tokens = y.ndim - stacked - 1
-        summed, outer = string.ascii_uppercase[: x.ndim - tokens], string.ascii_lowercase[:stacked]
-        of_x, of_y = typed_layout(x), typed_layout(y)
+        """Add the low-rank term to `y`, the layer's result for `x`. Only the thin inner value crosses the link."""
+        mesh = ambient_mesh()
+        stacked_ndim = self.up.ndim - 2
+        token_ndim = y.ndim - stacked_ndim - 1
+        # The einsums' letters. "y" is the rank, and "z" is the last dim of the features.
+        summed = string.ascii_uppercase[: x.ndim - token_ndim]
+        stacked = string.ascii_lowercase[:stacked_ndim]
+        x_layout = typed_layout(x)
+        y_layout = typed_layout(y)
 
-        def product(subscripts: str, a: jax.Array, b: jax.Array, of_b: Layout, of_result: Layout) -> jax.Array:
+        def product(subscripts: str, lhs: jax.Array, rhs: jax.Array, rhs_layout: Layout, layout: Layout) -> jax.Array:
+            rhs = rhs.astype(x.dtype)
             if not (mesh and mesh.explicit_axes):
-                return jnp.einsum(subscripts, a, b.astype(x.dtype))
-            b = retype(b.astype(x.dtype), of_b, mesh)
-            return jnp.einsum(subscripts, a, b, out_sharding=sharding_for(of_result, mesh))
+                return jnp.einsum(subscripts, lhs, rhs)
+            return jnp.einsum(subscripts, lhs, retype(rhs, rhs_layout, mesh), out_sharding=sharding_for(layout, mesh))
 
-        of_down = of_x[tokens:] + ((),) * (stacked + 1)
-        thin = product(f"...{summed},{summed}{outer}y->...{outer}y", x, self.down, of_down, of_x[:tokens])
+        down_layout = x_layout[token_ndim:] + ((),) * (stacked_ndim + 1)
+        subscripts = f"...{summed},{summed}{stacked}y->...{stacked}y"
+        thin = product(subscripts, x, self.down, down_layout, x_layout[:token_ndim])
         if mesh:
-            sequence_dim = int(tokens > 1 and not self.sequence_first)
-            thin = retype(self._exchanged(thin, sequence_dim, mesh), (*of_y[:-1], ()), mesh)
-        term = product(f"...{outer}y,{outer}yz->...{outer}z", thin, self.up, (*of_y[tokens:-1], (), of_y[-1]), of_y)
-        return y + term * (1 if self.alpha is None else self.alpha / self.down.shape[-1])
+            sequence_dim = 1 if token_ndim > 1 and not self.sequence_first else 0
+            thin = retype(self._exchanged(thin, sequence_dim, mesh), (*y_layout[:-1], ()), mesh)
+        up_layout = (*y_layout[token_ndim:-1], (), y_layout[-1])
+        term = product(f"...{stacked}y,{stacked}yz->...{stacked}z", thin, self.up, up_layout, y_layout)
+        scale = 1 if self.alpha is None else self.alpha / self.down.shape[-1]
+        return y + term * scale
 
-    def _exchanged(self, thin: jax.Array, dim: int, mesh: AnyMesh) -> jax.Array:
-        """On Auto axes, XLA would as soon reshard a wide activation, so the layouts on both sides are pinned."""
+    def _exchanged(self, thin: jax.Array, sequence_dim: int, mesh: AnyMesh) -> jax.Array:
+        """Pin the layouts on both sides of the collective. On Auto axes, XLA might reshard a full-width activation."""
         roles = roles_of(mesh)
-        whole, split = roles.cp, roles.cp + roles.tpsp
-        if self.op.is_none or not set(split) <= set(mesh.auto_axes) or thin.shape[dim] % size_of(split, mesh):
+        whole = roles.cp
+        split = roles.cp + roles.tpsp
+        if self.op.is_none or not set(split) <= set(mesh.auto_axes) or thin.shape[sequence_dim] % size_of(split, mesh):
             return thin
-        for axes in (split, whole) if self.op.is_all_gather else (whole, split):
-            spec = (axes or None if each == dim else jax.P.UNCONSTRAINED for each in range(thin.ndim))
+        before_and_after = (split, whole) if self.op.is_all_gather else (whole, split)
+        for axes in before_and_after:
+            spec = ((axes or None) if dim == sequence_dim else jax.P.UNCONSTRAINED for dim in range(thin.ndim))
             thin = jax.lax.with_sharding_constraint(thin, jax.NamedSharding(mesh, jax.P(*spec)))
         return thin

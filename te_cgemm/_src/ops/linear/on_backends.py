@@ -28,7 +28,7 @@ from te_cgemm._src.ops.linear.weights import Weights, split_features
 Results = tuple[list[jax.Array], ScheduleToken | None]  # One for each of the weights of the plan's last product.
 
 
-class Parameters(NamedTuple):
+class LayerParameters(NamedTuple):
     """Each list has an entry for each of the plan's weights."""
 
     weights: Sequence[Any]
@@ -44,11 +44,12 @@ def run_on_backends(
     # It gets the plan's layout, since the named one may have the sequence whole, which would gather it once more.
     x = constrain(x, projections[0].settings.input_layout and plan.input_layout(plan.weights[0]), plan.mesh)
     # The plan imposes its own layout anyway, and a scan would save a copy of weights that have a constraint.
-    weights = [
-        one.weights.for_input(x, None if one.weights_layout == planned.layout else one.weights_layout, plan.mesh)
-        for one, planned in zip(projections, plan.weights, strict=True)
-    ]
-    parameters = Parameters(weights, [one.bias for one in projections], [one.quantizers for one in projections])
+    weights = []
+    for projection, planned in zip(projections, plan.weights, strict=True):
+        layout = None if projection.weights_layout == planned.layout else projection.weights_layout
+        weights.append(projection.weights.for_input(x, layout, plan.mesh))
+    biases = [projection.bias for projection in projections]
+    parameters = LayerParameters(weights, biases, [projection.quantizers for projection in projections])
     scope = current_scope() if plan.in_overlap_scope else None
     results, token = _on_all_devices(plan, choice, intermediate, x, parameters, scope and scope.token)
     if scope:
@@ -67,11 +68,11 @@ def _on_all_devices(
     choice: Choice,
     intermediate: Intermediate | None,
     x: jax.Array,
-    parameters: Parameters,
+    parameters: LayerParameters,
     token: ScheduleToken | None,
 ) -> Results:
     of_x = Sharded(plan.input_layout(plan.weights[0]), pad_with=0)
-    of_parameters = Parameters(
+    of_parameters = LayerParameters(
         weights=[Weights._make(map(Sharded, Weights.layouts(plan, weight))) for weight in plan.weights],
         biases=[Sharded(plan.bias_layout(weight)) for weight in plan.weights],
         quantizers=REPLICATED,
@@ -87,7 +88,7 @@ def _on_device(
     choice: Choice,
     intermediate: Intermediate | None,
     x: jax.Array,
-    parameters: Parameters,
+    parameters: LayerParameters,
     token: ScheduleToken | None,
 ) -> Results:
     """Flatten the shards to the three dims that backends take, multiply them, and restore the results' dims."""
@@ -119,7 +120,7 @@ def _products(
     choice: Choice,
     intermediate: Intermediate | None,
     x: jax.Array,
-    parameters: Parameters,
+    parameters: LayerParameters,
     token: ScheduleToken | None,
 ) -> Results:
     weights, biases, quantizers = parameters

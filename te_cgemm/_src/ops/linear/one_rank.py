@@ -46,7 +46,8 @@ class LinearShare:
 
     def whole_gemms(self) -> Thunk:
         def run(sizes: GemmSizes, operand: NewOperand) -> Any:
-            gemms, dtype = Gemms(), self._plan.dtype
+            gemms = Gemms()
+            dtype = self._plan.dtype
             weights = operand(_weights_shape(sizes))
             x, dy = (operand((1, sizes.tokens, width)) for width in weights.shape)
             grads = [gemms.dgrad(dy, weights, dtype), gemms.wgrad(x, dy, dtype)] if self.backward else []
@@ -80,15 +81,21 @@ class LinearShare:
     def looped_back_bytes(self, choice: Choice) -> int:
         if not all(map(self._loops_back, names_in(choice))):
             return 0
-        # An all-gather's backward pass scatters the dgrad, and gathers again for the wgrad.
-        transfers = [1 + (1 + sizes.gathers if self.backward else 0) for sizes in self._sizes]
-        return sum(count * sizes.collective_bytes(True) for count, sizes in zip(transfers, self._sizes, strict=True))
+        total = 0
+        for sizes in self._sizes:
+            transfers = 1
+            if self.backward:
+                # An all-gather's backward pass scatters the dgrad, and gathers again for the wgrad.
+                transfers += 2 if sizes.gathers else 1
+            total += transfers * sizes.collective_bytes(gathered=True)
+        return total
 
     def collectives(self, mesh: Mesh) -> Thunk:
         """Compile the layer's plain all-gathers and reduce-scatters, on the whole mesh."""
         collectives = Collectives(self._plan.group)
         spec = jax.P(mesh.axis_names)
-        moves, arrays = [], []
+        moves = []
+        arrays = []
         for sizes, backward in itertools.product(self._sizes, (False, True) if self.backward else (False,)):
             gathers = sizes.gathers != backward
             rows = sizes.rows if gathers else sizes.tokens
@@ -158,5 +165,5 @@ def _weights_shape(sizes: GemmSizes) -> tuple[int, int]:
 
 
 def _random(seed: int, like: jax.ShapeDtypeStruct) -> jax.Array:
-    """A GPU multiplies zeros faster."""
+    """Return a random operand, because a GPU multiplies zeros faster."""
     return jax.random.normal(jax.random.key(seed), like.shape, like.dtype) if like.shape else jnp.int32(0)

@@ -7,13 +7,15 @@ import numpy as np
 
 Array = np.ndarray
 Results = dict[str, Array]
-_CLAMP_LIMIT, _SWISH_SLOPE = 7.0, 1.702
+_CLAMP_LIMIT = 7.0
+_SWISH_SLOPE = 1.702
 
 
 def dense(x: Array, kernel: Array, bias: Array | None, cotangent: Array, contracting: int = 1) -> Results:
-    x, kernel, cotangent = (np.asarray(each, np.float64) for each in (x, kernel, cotangent))
+    x, kernel, cotangent = (np.asarray(array, np.float64) for array in (x, kernel, cotangent))
     matrix = kernel.reshape(math.prod(kernel.shape[:contracting]), -1)
-    rows, d_rows = x.reshape(-1, matrix.shape[0]), cotangent.reshape(-1, matrix.shape[1])
+    rows = x.reshape(-1, matrix.shape[0])
+    d_rows = cotangent.reshape(-1, matrix.shape[1])
     results = {
         "output": (rows @ matrix).reshape(cotangent.shape),
         "d_x": (d_rows @ matrix.T).reshape(x.shape),
@@ -28,21 +30,28 @@ def dense(x: Array, kernel: Array, bias: Array | None, cotangent: Array, contrac
 def norm(
     x: Array, gamma: Array, beta: Array | None, norm_type: str, zero_centered_gamma: bool = False, epsilon: float = 1e-6
 ) -> tuple[Array, Callable[[Array], Results]]:
-    """The normalized input, and the function from its cotangent to the gradients."""
-    x, scale = np.asarray(x, np.float64), np.asarray(gamma, np.float64) + zero_centered_gamma
+    """Return the normalized input, and the function from its cotangent to the gradients."""
+    x = np.asarray(x, np.float64)
+    scale = np.asarray(gamma, np.float64)
+    if zero_centered_gamma:
+        scale = scale + 1
     centered = x - x.mean(-1, keepdims=True) if norm_type == "layernorm" else x
     deviation = np.sqrt((centered**2).mean(-1, keepdims=True) + epsilon)
     unit = centered / deviation
 
     def pull_back(cotangent: Array) -> Results:
-        d_unit, tokens = cotangent * scale, tuple(range(x.ndim - 1))
+        token_dims = tuple(range(x.ndim - 1))
+        d_unit = cotangent * scale
         d_x = (d_unit - unit * (d_unit * unit).mean(-1, keepdims=True)) / deviation
         if norm_type == "layernorm":
             d_x -= d_x.mean(-1, keepdims=True)
-        grads = {"d_x": d_x, "d_gamma": (cotangent * unit).sum(tokens)}
-        return grads if beta is None else grads | {"d_beta": cotangent.sum(tokens)}
+        grads = {"d_x": d_x, "d_gamma": (cotangent * unit).sum(token_dims)}
+        if beta is not None:
+            grads["d_beta"] = cotangent.sum(token_dims)
+        return grads
 
-    return unit * scale + (0 if beta is None else np.asarray(beta, np.float64)), pull_back
+    shift = 0 if beta is None else np.asarray(beta, np.float64)
+    return unit * scale + shift, pull_back
 
 
 def mlp(
@@ -62,7 +71,7 @@ def mlp(
 
 
 def _activation(name: str, x: Array) -> tuple[Array, Array]:
-    """The value and the slope."""
+    """Return the activation's value and its slope."""
     match name:
         case "linear":
             return x, np.ones_like(x)

@@ -63,7 +63,7 @@ def current_scope() -> OverlapScope | None:
 
 
 def admits(operands: Any, mesh: AnyMesh, token_axes: Axes) -> bool:
-    """Return whether a call joins the current scope. Its operands must differ between devices just as the token does."""
+    """Return whether a call joins the current scope. Its operands must vary over the mesh just as the token does."""
     scope = current_scope()
     if scope is None or mesh.manual_axes or vmaps.mapped_axes() or scope.token_axes not in (None, token_axes):
         return False

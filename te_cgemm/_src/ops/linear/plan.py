@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jax.lax import Precision
+from jax.lax import Precision, PrecisionLike
+from jax.typing import DTypeLike
 
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.core.collective_op import CollectiveOp
@@ -26,12 +27,12 @@ _MOST_STACKED = 3
 
 @dataclass(frozen=True)
 class WeightsPlan:
-    """Weights whose contracting dims come first."""
+    """The shape and layout of one array of weights."""
 
     op: CollectiveOp
     shape: tuple[int, ...]
-    contracting: int
-    split_dim: int
+    contracting: int  # The number of contracted dims, which come first.
+    split_dim: int  # The dim that TPSP splits.
     layout: Layout
     splits_heads_apart: bool  # There are fewer heads than devices, so a dim inside each is split.
     reduced: frozenset[str]  # The axes over which the user will sum their gradient.
@@ -47,16 +48,16 @@ class Plan(TokenPlan):
     weights: tuple[WeightsPlan, ...]
     dtype: Any
     reduce_in_float32: bool
-    precision: Any = None
-    out_dtype: Any = None  # If it is not `dtype`.
+    precision: PrecisionLike = None
+    out_dtype: DTypeLike | None = None  # None if it is `dtype`.
     in_overlap_scope: bool = False  # A reduce-scatter's wgrad then waits, to hide a transfer of the layer before.
     may_have_siblings: bool = False  # Other layers may gather the same input, as gate and up do, unseen by this call.
-    dp_crosses_hosts: bool = False  # One GEMM then cannot hide a sum over DP, and XLA must be free to use many.
+    dp_crosses_hosts: bool = False  # One GEMM then cannot hide the all-reduce, so XLA must be free to use many.
 
     @property
     def products(self) -> list[tuple[WeightsPlan, ...]]:
-        """For each collective, the weights that share it. A dense layer has one product, and an MLP two."""
-        return [tuple(weights) for _, weights in itertools.groupby(self.weights, lambda each: each.op)]
+        """The weights, grouped by the collective that they share. A dense layer has one product, and an MLP two."""
+        return [tuple(weights) for _, weights in itertools.groupby(self.weights, lambda weight: weight.op)]
 
     @property
     def has_precise_fp8_sums(self) -> bool:
@@ -70,7 +71,7 @@ class Plan(TokenPlan):
 
     @property
     def fsdp_axes(self) -> Axes:
-        """Those over which each pass gathers the weights."""
+        """The axes over which each pass gathers the weights."""
         stored = axes_in(without(self.weights[0].layout, self.group.axes))
         return tuple(axis for axis in stored if self.mesh.shape[axis] > 1)
 
@@ -80,21 +81,21 @@ class Plan(TokenPlan):
 
     @property
     def local_token_shape(self) -> tuple[int, ...]:
-        """The token dims of a narrow activation on one device, with their padding."""
+        """The token dims of a seq-sharded activation on one device, with their padding."""
         parts = [self.parts(axes) for axes in self.seq_sharded_layout]
         if self.weights[0].op.is_reduce_scatter and self.group.axes[0] in self.mesh.manual_axes:
             parts[self.tokens.sequence_dim] *= self.group.size
         return tuple(math.ceil(length / count) for length, count in zip(self.tokens.shape, parts, strict=True))
 
     def local_widths(self, weights: Sequence[WeightsPlan]) -> tuple[int, int]:
-        """The features of the narrow and of the wide activation on one device, for weights that share a collective."""
+        """Return the widths of one product's seq-sharded and feature-sharded activations, on one device."""
         contracted = math.prod(weights[0].shape[: weights[0].contracting])
         produced = sum(math.prod(weight.shape[weight.contracting :]) for weight in weights)
-        narrow, wide = (contracted, produced) if weights[0].op.is_all_gather else (produced, contracted)
-        return narrow, wide // self.parts(self.group.axes)
+        hidden, features = (contracted, produced) if weights[0].op.is_all_gather else (produced, contracted)
+        return hidden, features // self.parts(self.group.axes)
 
     def local_shape(self, weight: WeightsPlan) -> tuple[int, ...]:
-        """On one device, once FSDP has gathered them."""
+        """Return the weights' shape on one device, once they have been gathered over FSDP."""
         parts = self.parts(self.group.axes)
         return tuple(length // parts if dim == weight.split_dim else length for dim, length in enumerate(weight.shape))
 
@@ -106,7 +107,8 @@ class Plan(TokenPlan):
         return only(weight.layout[weight.contracting :], self.group.axes)
 
     def output_layout(self, weight: WeightsPlan) -> Layout:
-        return (self.tokens.layout if weight.op.is_all_gather else self.seq_sharded_layout) + self.bias_layout(weight)
+        tokens = self.tokens.layout if weight.op.is_all_gather else self.seq_sharded_layout
+        return tokens + self.bias_layout(weight)
 
 
 @dataclass(frozen=True)
@@ -129,9 +131,9 @@ def make_plan(
     token_hints: Sequence[Layout | None],
     sequence_first: bool,
     requests: Sequence[WeightsRequest],
-    dtype: Any,
-    precision: Any = None,
-    out_dtype: Any = None,
+    dtype: DTypeLike,
+    precision: PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
     may_have_siblings: bool = False,
     overlap_scope_admits: Callable[[AnyMesh, Axes], bool] = lambda mesh, token_axes: False,
 ) -> Plan:
@@ -150,15 +152,7 @@ def make_plan(
             f"x has a sequence of {length} inside a shard_map over {group.axes}, which cannot return unequal shards. "
             f"Pad the sequence to a multiple of {group.size}, or leave that axis out of the shard_map's axis_names."
         )
-    weights = tuple(_plan_weight(request, tokens, mesh, roles) for request in requests)
-    # Beside queries that are split by head, weights with that head size that are split inside it have few heads.
-    head_sizes = {each.shape[-1] for each in weights if each.contracting <= each.split_dim == len(each.shape) - 2}
-    weights = tuple(
-        replace(each, splits_heads_apart=True)
-        if each.contracting < each.split_dim == len(each.shape) - 1 and each.shape[-1] in head_sizes
-        else each
-        for each in weights
-    )
+    weights = _with_kv_heads_marked([_plan_weight(request, tokens, mesh, roles) for request in requests])
     token_axes = axes_in(_appended(tokens.layout, tokens.sequence_dim, group.axes))
     return Plan(
         mesh,
@@ -173,6 +167,23 @@ def make_plan(
         may_have_siblings=may_have_siblings,
         dp_crosses_hosts=crosses_hosts(_dp_axes(tokens, weights[0], mesh), mesh),
     )
+
+
+def _with_kv_heads_marked(weights: Sequence[WeightsPlan]) -> tuple[WeightsPlan, ...]:
+    """Mark the weights that are split inside a head, if queries with that head size are split by head beside them."""
+
+    def splits_by_head(weight: WeightsPlan) -> bool:
+        return weight.contracting <= weight.split_dim == len(weight.shape) - 2
+
+    def splits_last_of_several(weight: WeightsPlan) -> bool:
+        return weight.contracting < weight.split_dim == len(weight.shape) - 1
+
+    head_sizes = {weight.shape[-1] for weight in weights if splits_by_head(weight)}
+    marked = []
+    for weight in weights:
+        has_few_heads = splits_last_of_several(weight) and weight.shape[-1] in head_sizes
+        marked.append(replace(weight, splits_heads_apart=True) if has_few_heads else weight)
+    return tuple(marked)
 
 
 def _dp_axes(tokens: Tokens, weight: WeightsPlan, mesh: AnyMesh) -> Axes:
@@ -195,18 +206,21 @@ def _plan_tokens(
 ) -> Tokens:
     sequence_dim = 0 if sequence_first or len(shape) == 1 else 1
     batch_dim = 0 if len(shape) == 1 else 1 - sequence_dim
-    layout = _appended(_appended(((),) * len(shape), batch_dim, roles.split_batch), sequence_dim, roles.cp)
-    known = [hint for hint in hints if hint]
-    sequence_dim = next((dim for hint in known for dim in _dims_with(roles.tpsp, hint)), sequence_dim)
-    if hinted := next((rest for hint in known if any(rest := without(hint, roles.tpsp))), None):
+    layout = _appended(((),) * len(shape), batch_dim, roles.split_batch)
+    layout = _appended(layout, sequence_dim, roles.cp)
+    if hinted_dims := _hinted_dims(hints, roles.tpsp):
+        sequence_dim = hinted_dims[0]
+    hints_without_tpsp = [without(hint, roles.tpsp) for hint in hints if hint]
+    hinted = next((hint for hint in hints_without_tpsp if any(hint)), None)
+    if hinted:
         # On a mesh of mixed axis types, an array's type says nothing of the Auto ones.
         unseen = without(only(layout, mesh.auto_axes if mesh.explicit_axes else ()), axes_in(hinted))
         layout = tuple(hidden + shown for hidden, shown in zip(unseen, hinted, strict=True))
     layout = without(layout, applied_axes(mesh))
     # The sequence is padded to fit. Any other dim that an axis does not divide is computed on all of that axis.
-    fitted = dividing(layout, shape, mesh)
-    fitted = (*fitted[:sequence_dim], layout[sequence_dim], *fitted[sequence_dim + 1 :])
-    return Tokens(shape, sequence_dim, fitted, axes_in(without(layout, axes_in(fitted))), not hinted)
+    fitted = _replaced(dividing(layout, shape, mesh), sequence_dim, layout[sequence_dim])
+    undivided = axes_in(without(layout, axes_in(fitted)))
+    return Tokens(shape, sequence_dim, fitted, undivided, is_assumed=not hinted)
 
 
 def _plan_weight(request: WeightsRequest, tokens: Tokens, mesh: AnyMesh, roles: Roles) -> WeightsPlan:
@@ -216,19 +230,26 @@ def _plan_weight(request: WeightsRequest, tokens: Tokens, mesh: AnyMesh, roles: 
     stored = request.hints[0] or _appended(((),) * len(shape), free_dim, roles.fsdp)
     # Only axes that also split the tokens are gathered by hand: their gradient is then one reduce-scatter.
     gathered = dividing(only(stored, set(axes_in(tokens.layout)) - request.reduced), shape, mesh)
-    layout = (*gathered[:split_dim], roles.tpsp, *gathered[split_dim + 1 :])
-    asked = [dim for hint in request.hints if hint for dim in _dims_with(roles.tpsp, hint)]
-    # Without a hint, a short dim counts KV heads if the layer narrows its input. Gate and up, or Q, K and V, widen it.
-    narrows = math.prod(shape[contracting:]) <= math.prod(shape[:contracting])
-    heads = asked[:1] or [dim for dim in range(contracting, len(shape)) if narrows or shape[dim] > _MOST_STACKED]
-    inside_heads = any(contracting <= dim < split_dim for dim in heads)
+    layout = _replaced(gathered, split_dim, roles.tpsp)
+    inside_heads = any(contracting <= dim < split_dim for dim in _head_dims(request, roles.tpsp))
     return WeightsPlan(request.op, shape, contracting, split_dim, layout, inside_heads, request.reduced, request.recipe)
 
 
+def _head_dims(request: WeightsRequest, tpsp: Axes) -> list[int]:
+    """Return the dims of the weights that may count heads."""
+    if hinted := _hinted_dims(request.hints, tpsp):
+        return hinted[:1]
+    # Without a hint, a short dim counts KV heads if the layer shrinks its input. Gate and up, or QKV, expand it.
+    shape, contracting = request.shape, request.contracting
+    shrinks = math.prod(shape[contracting:]) <= math.prod(shape[:contracting])
+    return [dim for dim in range(contracting, len(shape)) if shrinks or shape[dim] > _MOST_STACKED]
+
+
 def _choose_split_dim(request: WeightsRequest, mesh: AnyMesh, tpsp: Axes) -> int:
-    shape, gathers = request.shape, request.op.is_all_gather
+    shape = request.shape
+    gathers = request.op.is_all_gather
     candidates = list(range(request.contracting, len(shape)) if gathers else range(request.contracting))
-    hinted = [dim for hint in request.hints if hint for dim in _dims_with(tpsp, hint) if dim in candidates]
+    hinted = [dim for dim in _hinted_dims(request.hints, tpsp) if dim in candidates]
     size = 1 if tpsp[0] in mesh.manual_axes else size_of(tpsp, mesh)
     if request.split_dim is not None:
         candidates = [request.split_dim]
@@ -247,9 +268,14 @@ def _choose_split_dim(request: WeightsRequest, mesh: AnyMesh, tpsp: Axes) -> int
     return next((dim for dim in divisible if shape[dim] > _MOST_STACKED), divisible[-1])
 
 
-def _dims_with(axes: Axes, layout: Layout) -> list[int]:
-    return [dim for dim, entry in enumerate(layout) if set(entry) & set(axes)]
+def _hinted_dims(hints: Sequence[Layout | None], axes: Axes) -> list[int]:
+    """Return the dims that the hints split over any of `axes`, in the order of the hints."""
+    return [dim for hint in hints if hint for dim, entry in enumerate(hint) if set(entry) & set(axes)]
+
+
+def _replaced(layout: Layout, dim: int, axes: Axes) -> Layout:
+    return (*layout[:dim], axes, *layout[dim + 1 :])
 
 
 def _appended(layout: Layout, dim: int, axes: Axes) -> Layout:
-    return (*layout[:dim], layout[dim] + axes, *layout[dim + 1 :])
+    return _replaced(layout, dim, layout[dim] + axes)

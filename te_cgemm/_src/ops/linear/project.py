@@ -57,7 +57,7 @@ def project_twice(x: jax.Array, first: Projection, intermediate: Intermediate, s
 
 
 def gains_from_an_overlap_scope(x: jax.Array, pair: Sequence[Projection]) -> bool:
-    """Return False for an MLP whose GEMMs are better spent on hiding DP's and FSDP's transfers, as XLA does by itself."""
+    """Return False for an MLP whose GEMMs are better left to XLA, which uses them to hide DP's and FSDP's transfers."""
     if ambient_mesh() is None or x.ndim < 2:
         return True
     with OverlapScope().running():
@@ -70,7 +70,11 @@ def gains_from_an_overlap_scope(x: jax.Array, pair: Sequence[Projection]) -> boo
 
 def _side_by_side(x: jax.Array, projections: Sequence[Projection]) -> list[jax.Array]:
     """Run layers that share the collective on x."""
-    return _run(plan_for(x, projections), x, projections, None, lambda _: [_plain_dot(x, one) for one in projections])
+
+    def plainly(plan: Plan | None) -> list[jax.Array]:
+        return [_plain_dot(x, projection) for projection in projections]
+
+    return _run(plan_for(x, projections), x, projections, None, plainly)
 
 
 def _run(
@@ -80,7 +84,7 @@ def _run(
     intermediate: Intermediate | None,
     plainly: Callable[[Plan | None], list[jax.Array]],
 ) -> list[jax.Array]:
-    """Return the results of the last product. `plainly` gives them by plain dots, and gets the plan if that is sound."""
+    """Return the results of the last product. `plainly` gives them by plain dots, and gets the plan if it is sound."""
     with _named_for_explain():
         if isinstance(plan, FallbackReason):
             leave_to_xla(plan, products_of(projections), x.shape[: -projections[0].settings.contracting])
@@ -91,7 +95,8 @@ def _run(
             return plainly(None if call.fallback else plan)
         last = plan.products[-1]
         if choice is Plain.WITH_LAYOUTS:
-            results = [impose(y, plan.output_layout(w), plan.mesh) for y, w in zip(plainly(plan), last, strict=True)]
+            layouts = map(plan.output_layout, last)
+            results = [impose(y, layout, plan.mesh) for y, layout in zip(plainly(plan), layouts, strict=True)]
         else:
             results = run_on_backends(plan, choice, x, projections, intermediate)
         results = [_with_whole_heads(plan, weight, y) for weight, y in zip(last, results, strict=True)]

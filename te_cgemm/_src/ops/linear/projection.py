@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any
 
 import jax
+from jax.lax import PrecisionLike
+from jax.typing import DTypeLike
 
 from te_cgemm._src.compat import vmaps
 from te_cgemm._src.compat.meshes import ambient_mesh
@@ -25,21 +27,21 @@ from te_cgemm._src.ops.linear.weights import Weights
 
 @dataclass(frozen=True)
 class Settings:
-    """What layers that share a gather must have in common. The contracting dims are last in x, and first in weights."""
+    """The settings that layers must have in common to share a gather."""
 
     op: CollectiveOp
-    contracting: int = 1
+    contracting: int = 1  # The number of contracted dims, which are last in x and first in the weights.
     sequence_first: bool = False
     input_layout: Layout | None = None
-    precision: Any = None
-    out_dtype: Any = None
+    precision: PrecisionLike = None
+    out_dtype: DTypeLike | None = None
 
 
 @dataclass(frozen=True)
 class Projection:
-    """The layouts are those that the caller's logical axes ask for."""
+    """One dense layer with its operands. The layouts are those that the caller's logical axes ask for."""
 
-    argument: str  # The one that held the weights.
+    argument: str  # The name of the argument that held the weights.
     settings: Settings
     weights: Weights
     bias: jax.Array | None = None
@@ -51,7 +53,7 @@ class Projection:
     owns_input: bool = False  # No other layer can read it, because it comes from this layer's own norm.
 
     def ready_for(self, inputs: Any) -> "Projection":
-        """With the precision of now, which may be gone by the backward pass, and with FP8's state watched."""
+        """Capture the current matmul precision, which may be gone by the backward pass, and watch FP8's state."""
         if not self.quantizers:
             asked = self.settings.precision
             precision = jax.config.jax_default_matmul_precision if asked is None else asked
@@ -60,8 +62,12 @@ class Projection:
         return replace(self, settings=settings, quantizers=watched(self.quantizers, (inputs, self.weights.stored)))
 
     def request(self, input_layout: Layout | None) -> WeightsRequest:
-        """The weights' own layout says best which dim TPSP splits. The wide activation's is the next best."""
-        stored, op, contracting = self.weights.stored, self.settings.op, self.settings.contracting
+        """Return the weights' description for `make_plan`.
+
+        Their own layout says best which dim TPSP splits. That of the feature-sharded activation is the next best.
+        """
+        stored = self.weights.stored
+        op, contracting = self.settings.op, self.settings.contracting
         features = stored.ndim - contracting
         if op.is_all_gather:
             from_activation = self.output_layout and ((),) * contracting + self.output_layout[-features:]
@@ -74,7 +80,7 @@ class Projection:
 
 
 def plan_for(x: jax.Array, projections: Sequence[Projection]) -> Plan | FallbackReason:
-    """Return the plan for one layer, for several that share a gather of x, or for an MLP's two. Or say why there is none."""
+    """Return the plan for one layer, for several that share a gather of x, or for an MLP. Or say why there is none."""
     if unsplittable := _nothing_to_split(x, projections):
         return unsplittable
     first = projections[0]
@@ -82,7 +88,8 @@ def plan_for(x: jax.Array, projections: Sequence[Projection]) -> Plan | Fallback
     token_ndim = x.ndim - settings.contracting
     x_layout = known_layout(x, settings.input_layout)
     hints = [hint and hint[:token_ndim] for hint in (x_layout, first.output_layout)]
-    requests = [one.request(x_layout if one.settings == settings else None) for one in projections]
+    requests = [projection.request(x_layout if projection.settings == settings else None) for projection in projections]
+    parameters = [(projection.weights, projection.bias) for projection in projections]
     plan = make_plan(
         ambient_mesh(),
         x.shape[:token_ndim],
@@ -93,7 +100,7 @@ def plan_for(x: jax.Array, projections: Sequence[Projection]) -> Plan | Fallback
         precision=settings.precision,
         out_dtype=settings.out_dtype,
         may_have_siblings=len(projections) == 1 and settings.op.is_all_gather and not first.owns_input,
-        overlap_scope_admits=partial(admits, (x, [(one.weights, one.bias) for one in projections])),
+        overlap_scope_admits=partial(admits, (x, parameters)),
     )
     return vmap_obstacle(plan) or plan
 
@@ -106,19 +113,20 @@ def products_of(projections: Sequence[Projection]) -> tuple[Product, ...]:
 
 def _nothing_to_split(x: jax.Array, projections: Sequence[Projection]) -> FallbackReason | None:
     settings = projections[0].settings
-    for shapes in ((x.shape, each.weights.stored.shape) for each in projections):
-        said = f"the input has shape {shapes[0]}, and the kernel has shape {shapes[1]}"
-        if min(map(len, shapes)) == settings.contracting:
+    for projection in projections:
+        kernel_shape = projection.weights.stored.shape
+        shapes = f"the input has shape {x.shape}, and the kernel has shape {kernel_shape}"
+        if min(x.ndim, len(kernel_shape)) == settings.contracting:
             if vmaps.is_vmapped():
-                return FallbackReason(
-                    f"a vmap hides its tokens: {said}", "Call the layer on the whole batch, outside the vmap."
-                )
+                remedy = "Call the layer on the whole batch, outside the vmap."
+                return FallbackReason(f"a vmap hides its tokens: {shapes}", remedy)
             raise ValueError(
-                f"{settings.op} needs tokens and features to split, but {said}, of which {settings.contracting} dims "
+                f"{settings.op} needs tokens and features to split, but {shapes}, of which {settings.contracting} dims "
                 "each are contracted. Add a dim, or use CollectiveOp.NONE."
             )
-        if any(map(jax.export.is_symbolic_dim, shapes[0] + shapes[1])):
-            return FallbackReason(f"a size is symbolic: {said}", "Export it with fixed sizes.")
-        if 0 in shapes[0] + shapes[1]:
-            return FallbackReason(f"it is empty: {said}")
+        lengths = x.shape + kernel_shape
+        if any(map(jax.export.is_symbolic_dim, lengths)):
+            return FallbackReason(f"a size is symbolic: {shapes}", "Export it with fixed sizes.")
+        if 0 in lengths:
+            return FallbackReason(f"it is empty: {shapes}")
     return None

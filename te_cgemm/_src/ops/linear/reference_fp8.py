@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.lax import PrecisionLike
+from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
 
 from te_cgemm._src.compat.variance import vary_over, varying_axes
 from te_cgemm._src.fp8.quantizer import (
@@ -19,29 +22,45 @@ from te_cgemm._src.fp8.sets import QuantizerSet
 
 
 class _Quantized(NamedTuple):
-    values: jax.Array  # Still wide for MXFP8, where each dot rounds along its own contracted dim.
+    values: jax.Array  # Not yet rounded under MXFP8, where each dot rounds along its own contracted dim.
     scale: jax.Array
     amax: jax.Array
 
 
+_Residuals = tuple[_Quantized, _Quantized, QuantizerSet]  # The input, the weights and the quantizers.
+
+
+class _Factor(NamedTuple):
+    """One side of a dot."""
+
+    quantizer: Quantizer
+    operand: _Quantized
+    contracted: range
+
+    def rounded(self) -> jax.Array:
+        """Return the values to multiply. An FP8 value times a block's power of two is exact in bfloat16."""
+        if not self.quantizer.by_block:
+            return self.operand.values
+        dim = max(self.contracted, default=0)
+        values, exponents = self.quantizer.cast_blocks(self.operand.values, dim)
+        return expand_blocks(values, exponents, dim).astype(jnp.bfloat16)
+
+
 @dataclass(frozen=True)
 class Dots:
-    contracting: int
-    precision: Any
-    dtype: Any
-    out_sharding: Any
+    """The static settings of a layer's three dots."""
 
-    def __call__(
-        self, a: tuple[Quantizer, _Quantized, range], b: tuple[Quantizer, _Quantized, range], sharding: Any
-    ) -> Any:
-        """Each operand comes with its quantizer and its contracted dims."""
-        lhs, rhs = (
-            _in_blocks(quantizer, operand.values, dims) if quantizer.by_block else operand.values
-            for quantizer, operand, dims in (a, b)
+    contracting: int
+    precision: PrecisionLike
+    dtype: DTypeLike
+    out_sharding: NamedSharding | None
+
+    def __call__(self, lhs: _Factor, rhs: _Factor, sharding: NamedSharding | None) -> jax.Array:
+        dims = (tuple(lhs.contracted), tuple(rhs.contracted)), ((), ())
+        sums = jax.lax.dot_general(
+            lhs.rounded(), rhs.rounded(), dims, self.precision, sums_dtype(self.dtype), out_sharding=sharding
         )
-        numbers = (tuple(a[2]), tuple(b[2])), ((), ())
-        sums = jax.lax.dot_general(lhs, rhs, numbers, self.precision, sums_dtype(self.dtype), out_sharding=sharding)
-        return unscaled(sums, a[1].scale, b[1].scale)
+        return unscaled(sums, lhs.operand.scale, rhs.operand.scale)
 
 
 # Remat rounds a value that it saves as if it had IEEE's range, which turns E4M3's largest into NaN. A jit hides them.
@@ -53,31 +72,35 @@ def quantized_dot(dots: Dots, x: jax.Array, weights: jax.Array, quantizers: Quan
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _dot(dots: Dots, dtype: Any, x: jax.Array, weights: jax.Array, quantizers: QuantizerSet) -> jax.Array:
+def _dot(dots: Dots, dtype: DTypeLike, x: jax.Array, weights: jax.Array, quantizers: QuantizerSet) -> jax.Array:
     return _forward(dots, dtype, x, weights, quantizers)[0]
 
 
 def _forward(
-    dots: Dots, dtype: Any, x: jax.Array, weights: jax.Array, quantizers: QuantizerSet
-) -> tuple[jax.Array, Any]:
-    (for_x, for_weights, _), tokens = quantizers.all(), x.ndim - dots.contracting
-    saved = _quantize(for_x, x), _quantize(for_weights, weights)
-    y = dots(
-        (for_x, saved[0], range(tokens, x.ndim)), (for_weights, saved[1], range(dots.contracting)), dots.out_sharding
-    )
-    return y.astype(dots.dtype), (*saved, quantizers)
+    dots: Dots, dtype: DTypeLike, x: jax.Array, weights: jax.Array, quantizers: QuantizerSet
+) -> tuple[jax.Array, _Residuals]:
+    for_x, for_weights, _ = quantizers.all()
+    lhs = _Factor(for_x, _quantize(for_x, x), range(x.ndim - dots.contracting, x.ndim))
+    rhs = _Factor(for_weights, _quantize(for_weights, weights), range(dots.contracting))
+    y = dots(lhs, rhs, dots.out_sharding)
+    return y.astype(dots.dtype), (lhs.operand, rhs.operand, quantizers)
 
 
-def _backward(dots: Dots, dtype: Any, saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array, QuantizerSet]:
-    x, weights, quantizers = saved
+def _backward(
+    dots: Dots, dtype: DTypeLike, residuals: _Residuals, cotangent: jax.Array
+) -> tuple[jax.Array, jax.Array, QuantizerSet]:
+    x, weights, quantizers = residuals
     for_x, for_weights, for_dy = quantizers.all()
-    dy, tokens = _quantize(for_dy, cotangent), range(x.values.ndim - dots.contracting)
-    like_x, like_weights = (dots.out_sharding and jax.typeof(each.values).sharding for each in (x, weights))
-    features = range(dots.contracting, weights.values.ndim)
-    dx = dots((for_dy, dy, range(len(tokens), cotangent.ndim)), (for_weights, weights, features), like_x)
-    d_weights = dots((for_x, x, tokens), (for_dy, dy, tokens), like_weights)
+    dy = _quantize(for_dy, cotangent)
+    tokens = range(x.values.ndim - dots.contracting)
+    dy_features = range(len(tokens), cotangent.ndim)
+    weight_features = range(dots.contracting, weights.values.ndim)
+    x_sharding = jax.typeof(x.values).sharding if dots.out_sharding else None
+    weights_sharding = jax.typeof(weights.values).sharding if dots.out_sharding else None
+    dgrad = dots(_Factor(for_dy, dy, dy_features), _Factor(for_weights, weights, weight_features), x_sharding)
+    wgrad = dots(_Factor(for_x, x, tokens), _Factor(for_dy, dy, tokens), weights_sharding)
     next_state = QuantizerSet(for_x.after(x.amax), for_weights.after(weights.amax), for_dy.after(dy.amax))
-    return dx.astype(dtype), d_weights.astype(dtype), next_state
+    return dgrad.astype(dtype), wgrad.astype(dtype), next_state
 
 
 _dot.defvjp(_forward, _backward)
@@ -89,9 +112,3 @@ def _quantize(quantizer: Quantizer, array: jax.Array) -> _Quantized:
         return _Quantized(array, jnp.float32(1), amax.overall)
     scale = quantizer.scale_for(amax.finite)
     return _Quantized(quantizer.cast(array, scale), scale, amax.overall)
-
-
-def _in_blocks(quantizer: Quantizer, array: jax.Array, dims: range) -> jax.Array:
-    """An FP8 value times a power of two is exact in bfloat16."""
-    dim = max(dims, default=0)
-    return expand_blocks(*quantizer.cast_blocks(array, dim), dim).astype(jnp.bfloat16)

@@ -78,7 +78,7 @@ def _fences_all_reduce(choice: Choice) -> bool:
 
 
 def _seconds_if_left_to_xla(estimator: Estimator, times: Mapping[Choice, Times]) -> float:
-    """Return the best that XLA was seen to do in both passes, when no fence keeps it from hiding DP's and FSDP's transfers."""
+    """Return XLA's best known time for both passes, when no fence keeps it from hiding DP's and FSDP's transfers."""
     sizes = estimator.in_order
     all_reduce = estimator.dp_all_reduce
     if len(sizes) == 1 or estimator.fsdp or not all_reduce:

@@ -21,7 +21,7 @@ _REMEDY = "Each must be a dense layer that applies ALL_GATHER to x itself; cast 
 
 
 def share_gather(x: jax.Array, *layers: Callable[[jax.Array], Any]) -> tuple[Any, ...]:
-    """`tuple(layer(x) for layer in layers)`, with one gather of x and one scatter of its gradient.
+    """Return `tuple(layer(x) for layer in layers)`, with one gather of x and one scatter of its gradient.
 
     Dropout masks, sown values and the names of modules are those that the layers would have one after another.
 
@@ -129,7 +129,7 @@ def _gather_once(x: jax.Array, calls: Sequence[_Call]) -> list[jax.Array]:
 
 
 def _require_no_race(changed_late: dict[Hashable, str], changed_early: Sequence[dict[Hashable, str]]) -> None:
-    """What later layers did before their gathers has overtaken what this layer did after its own."""
+    """Refuse state that this layer changed after its gather, if a later layer has changed it before its own."""
     for key, name in changed_late.items():
         if any(key in changes for changes in changed_early):
             raise ValueError(

@@ -36,7 +36,8 @@ def ring_variants(mesh: Mesh, automatic: Choice, symmetric_across_processes: boo
     # A ring leaves no device out, so connected components cannot hang it on any JAX.
     connected = {CONNECTED: True}
     groups = mesh.devices.reshape(-1, mesh.shape[TPSP_AXIS])
-    no_copies = no_symmetric_memory = ""
+    no_copies = ""
+    no_symmetric_memory = ""
     if any(len({device.process_index for device in group}) > 1 for group in groups):
         no_copies = f"XLA copies only within one process. Pass --num-devices-per-process {groups.shape[1]}."
         if not symmetric_across_processes:

@@ -37,7 +37,7 @@ _SETTLED_SCALE = 16  # Delayed scaling starts from a scale of 1, which a first s
 
 @dataclass(frozen=True)
 class LinearWorkload(Workload):
-    """Its kind is the MLP, or a dense function from hidden to ffn with its collective."""
+    """A workload whose kind is the MLP, or a dense function from hidden to ffn with its collective."""
 
     @property
     def function(self) -> str:

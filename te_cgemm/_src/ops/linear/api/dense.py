@@ -38,7 +38,7 @@ def dense(
     collective_op_set: CollectiveOpSet = noop_collective_op_set,
     quantizer_set: QuantizerSet = noop_quantizer_set,
 ) -> jax.Array:
-    """`x @ kernel + bias`, with the collective over TPSP hidden behind the GEMM.
+    """Return `x @ kernel + bias`, with the collective over TPSP hidden behind the GEMM.
 
     ================  =============  =========  ======  =============
     Forward op        x              kernel     bias    Result
@@ -66,7 +66,8 @@ def dense(
         ValueError: The shapes or axes do not fit each other, there is no mesh, or TPSP does not divide the kernel.
         NotImplementedError: The backend that was asked for by name, or the GPU, cannot run the call.
     """
-    op, x = forward_op("collective_op_set", collective_op_set), arguments.floating("x", x)
+    op = forward_op("collective_op_set", collective_op_set)
+    x = arguments.floating("x", x)
     axes = input_axes, kernel_axes, output_axes
     projection = dense_projection(x, kernel, bias, contracting_dims, transpose_batch_sequence, axes, op, quantizer_set)
     return project(x, projection)
@@ -82,7 +83,7 @@ def dense_projection(
     op: CollectiveOp,
     quantizers: QuantizerSet,
 ) -> Projection:
-    """`dense`'s arguments, validated. `axes` are those of the input, the kernel and the output."""
+    """Validate `dense`'s arguments. `axes` are those of the input, the kernel and the output."""
     input_axes, kernel_axes, output_axes = axes
     kernel = arguments.floating("kernel", kernel)
     x_dims, kernel_dims = arguments.contraction(contracting_dims, ("x", x.shape), ("kernel", kernel.shape))
@@ -112,7 +113,7 @@ def gemm(
     quantizer_set: QuantizerSet | None = None,
     fuse_bias: bool = False,
 ) -> jax.Array:
-    """:func:`dense` for any contracting dims, with its layouts and errors.
+    """Multiply as :func:`dense` does, with its layouts and errors, but over any contracting dims.
 
     Args:
         lhs, rhs: The activation and the weights. The result has the other dims of `lhs`, then those of `rhs`.
@@ -125,8 +126,9 @@ def gemm(
     """
     op = require_op("collective_op", collective_op)
     if lhs_quantizer is not None or rhs_quantizer is not None:
-        quantizer_set = _set_around(lhs_quantizer, rhs_quantizer)
-    lhs, rhs = arguments.floating("lhs", lhs), arguments.floating("rhs", rhs)
+        quantizer_set = _set_from_pair(lhs_quantizer, rhs_quantizer)
+    lhs = arguments.floating("lhs", lhs)
+    rhs = arguments.floating("rhs", rhs)
     lhs_dims, rhs_dims = arguments.contraction(contracting_dims, ("lhs", lhs.shape), ("rhs", rhs.shape))
     lhs, rhs = contract_inner_dims(lhs, rhs, lhs_dims, rhs_dims)
     quantizers = noop_quantizer_set if quantizer_set is None else quantizer_set
@@ -134,8 +136,8 @@ def gemm(
     return project(lhs, make_projection(("rhs", "bias", ""), settings, rhs, bias, None, quantizers))
 
 
-def _set_around(lhs: Any, rhs: Any) -> QuantizerSet:
-    """The gradient has no quantizer of its own here, so it gets one of the same format that needs no state."""
+def _set_from_pair(lhs: object, rhs: object) -> QuantizerSet:
+    """Return a set with these two quantizers. The gradient gets one of the same format that needs no state."""
     if not (isinstance(lhs, Quantizer) and isinstance(rhs, Quantizer)):
         raise TypeError(f"lhs_quantizer={lhs!r}, rhs_quantizer={rhs!r}: pass the .x and .kernel of a quantizer set.")
     recipe = lhs.recipe if lhs.by_block else Float8CurrentScaling(fp8_format=lhs.recipe.fp8_format)

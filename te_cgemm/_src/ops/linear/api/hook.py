@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.lax import DotDimensionNumbers, PrecisionLike
+from jax.typing import DTypeLike
 
 from te_cgemm._src.compat.interception import interceptor, interceptor_of_this_layer
 from te_cgemm._src.compat.meshes import ambient_mesh
@@ -20,7 +22,7 @@ from te_cgemm._src.fp8.recipes import DelayedScaling, Float8CurrentScaling, curr
 from te_cgemm._src.fp8.sets import QuantizerSet, make_set
 from te_cgemm._src.ops.linear.api.arguments import make_projection
 from te_cgemm._src.ops.linear.api.dense import contract_inner_dims
-from te_cgemm._src.ops.linear.api.operands import Operand, index_of_input
+from te_cgemm._src.ops.linear.api.operands import OperandDims, index_of_input
 from te_cgemm._src.ops.linear.project import project
 from te_cgemm._src.ops.linear.projection import Settings
 
@@ -34,7 +36,7 @@ def collective_dot_general(
     kernel_axes: LogicalAxes = None,
     transpose_batch_sequence: bool = False,
 ) -> "CollectiveDotGeneral":
-    """A stand-in for `lax.dot_general`, to pass as the `dot_general=` of a stock Flax layer.
+    """Return a stand-in for `lax.dot_general`, to pass as the `dot_general=` of a stock Flax layer.
 
     It has the layouts and errors of :func:`dense`, and takes no batch dims. With no mesh it has no collective.
     Inside :func:`autocast` it uses FP8. It cannot hold the state of delayed scaling, so under that recipe it scales as
@@ -49,23 +51,29 @@ def collective_dot_general(
         input_axes, kernel_axes, transpose_batch_sequence: As for :func:`dense`. `kernel_axes` names the contracted
             dims first.
     """
-    input_axes, kernel_axes = (
-        each if isinstance(each, str) else each and tuple(each) for each in (input_axes, kernel_axes)
+    return CollectiveDotGeneral(
+        require_op("op", op), _hashable(kernel_axes), transpose_batch_sequence, _hashable(input_axes)
     )
-    return CollectiveDotGeneral(require_op("op", op), kernel_axes, transpose_batch_sequence, input_axes)
 
 
-class Result(NamedTuple):
+def _hashable(names: LogicalAxes) -> LogicalAxes:
+    """Return the names as a tuple. A string is kept, so that the layer refuses it when it is called."""
+    if not names or isinstance(names, str):
+        return names
+    return tuple(names)
+
+
+class ResultSpec(NamedTuple):
     """What a caller asks of a product."""
 
-    order: Sequence[int]  # Its dims, as places among the tokens' dims followed by the features'.
-    precision: Any
-    dtype: Any
+    order: Sequence[int]  # Its dims, as indices into the tokens' dims followed by the features'.
+    precision: PrecisionLike
+    dtype: DTypeLike | None
     sharding: Any
 
     @property
     def layout(self) -> Layout | None:
-        """That of `sharding`, before the dims are put in order."""
+        """The layout that `sharding` asks for, before the dims are put in `order`."""
         if self.sharding is None:
             return None
         asked = from_spec(getattr(self.sharding, "spec", self.sharding), len(self.order))
@@ -75,7 +83,7 @@ class Result(NamedTuple):
 @public_in("te_cgemm")
 @dataclass(frozen=True)
 class CollectiveDotGeneral:
-    """Equal for equal arguments, so that modules that hold it compare equal and jit does not retrace."""
+    """The hook. Equal arguments give equal hooks, so that modules compare equal and jit does not retrace."""
 
     op: CollectiveOp
     kernel_axes: LogicalAxes
@@ -86,9 +94,9 @@ class CollectiveDotGeneral:
         self,
         lhs: jax.Array,
         rhs: jax.Array,
-        dimension_numbers: Any,
-        precision: Any = None,
-        preferred_element_type: Any = None,
+        dimension_numbers: DotDimensionNumbers,
+        precision: PrecisionLike = None,
+        preferred_element_type: DTypeLike | None = None,
         *,
         out_sharding: Any = None,
     ) -> jax.Array:
@@ -98,7 +106,7 @@ class CollectiveDotGeneral:
         return self.apply(stateless_set(), *operands, out_sharding)
 
     def apply_for_a_module(self, quantizers: QuantizerSet, *operands: Any, **options: Any) -> jax.Array:
-        """For a hook that is a module of its own, in which no library would find the layer's rule or weights."""
+        """Apply a hook that is a module of its own, in which no library would find the layer's rule or weights."""
         if library := interceptor():
             raise NotImplementedError(
                 f"{library} intercepts dot_general, and cannot see into a hook from make_dot_general_cls. Use "
@@ -111,9 +119,9 @@ class CollectiveDotGeneral:
         quantizers: QuantizerSet,
         lhs: jax.Array,
         rhs: jax.Array,
-        dimension_numbers: Any,
-        precision: Any = None,
-        preferred_element_type: Any = None,
+        dimension_numbers: DotDimensionNumbers,
+        precision: PrecisionLike = None,
+        preferred_element_type: DTypeLike | None = None,
         out_sharding: Any = None,
     ) -> jax.Array:
         op = self.op_for(lhs, rhs, out_sharding)
@@ -127,13 +135,18 @@ class CollectiveDotGeneral:
                 f"dimension_numbers={dimension_numbers} has batch dims, which {'FP8' if op.is_none else op} lacks. "
                 "Use lax.dot_general for this product."
             )
-        lhs, rhs = arguments.floating("lhs", lhs), arguments.floating("rhs", rhs)
+        lhs = arguments.floating("lhs", lhs)
+        rhs = arguments.floating("rhs", rhs)
         lhs_dims, rhs_dims = arguments.contraction(contracting_dims, ("lhs", lhs.shape), ("rhs", rhs.shape))
         order = list(range(lhs.ndim + rhs.ndim - 2 * len(lhs_dims)))
-        if self.index_of_input(op, Operand(lhs.ndim, lhs_dims, False), Operand(rhs.ndim, rhs_dims, True)):
-            tokens = rhs.ndim - len(rhs_dims)
-            lhs, rhs, lhs_dims, rhs_dims, order = rhs, lhs, rhs_dims, lhs_dims, order[tokens:] + order[:tokens]
-        result = Result(order, precision, preferred_element_type, out_sharding)
+        of_lhs = OperandDims(lhs.ndim, lhs_dims, ends_the_result=False)
+        of_rhs = OperandDims(rhs.ndim, rhs_dims, ends_the_result=True)
+        if self.index_of_input(op, of_lhs, of_rhs) == 1:
+            lhs, rhs = rhs, lhs
+            lhs_dims, rhs_dims = rhs_dims, lhs_dims
+            token_ndim = lhs.ndim - len(lhs_dims)
+            order = order[token_ndim:] + order[:token_ndim]
+        result = ResultSpec(order, precision, preferred_element_type, out_sharding)
         return self.multiply(op, quantizers, lhs, rhs, (lhs_dims, rhs_dims), result)
 
     def op_for(self, lhs: jax.Array, rhs: jax.Array, out_sharding: Any) -> CollectiveOp:
@@ -142,7 +155,7 @@ class CollectiveDotGeneral:
         is_local = ambient_mesh() is None and not is_sharded
         return CollectiveOp.NONE if is_local or _is_left_unsummed(out_sharding) else self.op
 
-    def index_of_input(self, op: CollectiveOp, lhs: Operand, rhs: Operand) -> int:
+    def index_of_input(self, op: CollectiveOp, lhs: OperandDims, rhs: OperandDims) -> int:
         return index_of_input(lhs, rhs, op, (self.input_axes, self.kernel_axes))
 
     def is_intercepted(self, lhs: jax.Array, rhs: Any, out_sharding: Any) -> bool:
@@ -154,32 +167,43 @@ class CollectiveDotGeneral:
                 f"{library} intercepts this layer's dot, which then cannot run in FP8. Call the layer inside "
                 "autocast(enabled=False)."
             )
-        if not (op := self.op_for(lhs, rhs, out_sharding)).is_none:
-            reason = FallbackReason(
-                f"{library} intercepts its dot", f"Only layers that {library} leaves alone are overlapped."
-            )
+        op = self.op_for(lhs, rhs, out_sharding)
+        if not op.is_none:
+            remedy = f"Only layers that {library} leaves alone are overlapped."
+            reason = FallbackReason(f"{library} intercepts its dot", remedy)
             leave_to_xla(reason, [Product(op.value, rhs.shape)], lhs.shape[:-1])
         return True
 
     def multiply(
-        self, op: CollectiveOp, quantizers: QuantizerSet, x: jax.Array, weights: jax.Array, dims: Any, result: Result
+        self,
+        op: CollectiveOp,
+        quantizers: QuantizerSet,
+        x: jax.Array,
+        weights: jax.Array,
+        dims: tuple[arguments.Dims, arguments.Dims],
+        result: ResultSpec,
     ) -> jax.Array:
-        """`dims` are the contracted ones of `x` and of `weights`, in pairs."""
+        """Return the product. `dims` are the contracted dims of `x` and those of `weights`, paired in order."""
         if _is_left_unsummed(result.sharding):
             raise NotImplementedError("FP8 cannot leave its result unreduced. Call this layer in autocast(False).")
-        named = arguments.layout_of("input_axes", self.input_axes, x.ndim, op)
-        named = named and tuple(named[dim] for dim in (*sorted({*range(x.ndim)} - {*dims[0]}), *dims[0]))
-        x, weights = contract_inner_dims(arguments.cast(x, jnp.promote_types(x.dtype, weights.dtype)), weights, *dims)
+        x_dims, weights_dims = dims
+        input_layout = arguments.layout_of("input_axes", self.input_axes, x.ndim, op)
+        if input_layout:
+            token_dims = [dim for dim in range(x.ndim) if dim not in x_dims]
+            input_layout = tuple(input_layout[dim] for dim in (*token_dims, *x_dims))
+        x = arguments.cast(x, jnp.promote_types(x.dtype, weights.dtype))
+        x, weights = contract_inner_dims(x, weights, x_dims, weights_dims)
         out_dtype = None if result.dtype is None else jnp.dtype(result.dtype)
         precision = tuple(result.precision) if isinstance(result.precision, list) else result.precision
-        settings = Settings(op, len(dims[0]), self.sequence_first, named, precision, out_dtype)
+        settings = Settings(op, len(x_dims), self.sequence_first, input_layout, precision, out_dtype)
         projection = make_projection(_NAMES, settings, weights, None, self.kernel_axes, quantizers, result.layout)
         return project(x, projection).transpose(result.order)
 
 
 def _is_left_unsummed(sharding: Any) -> bool:
-    """The caller will add up the devices' terms itself, so there is no collective to hide."""
-    return bool(getattr(getattr(sharding, "spec", sharding), "unreduced", None))
+    """Return whether the caller will add up the devices' terms itself, which leaves no collective to hide."""
+    spec = getattr(sharding, "spec", sharding)
+    return bool(getattr(spec, "unreduced", None))
 
 
 def stateless_set() -> QuantizerSet:

@@ -33,7 +33,7 @@ def layernorm_dense(
     quantizer_set: QuantizerSet = noop_quantizer_set,
     collective_op_set: CollectiveOpSet = noop_collective_op_set,
 ) -> jax.Array:
-    """`dense(norm(x), kernel, bias)`, with the shapes, layouts and errors of :func:`dense`.
+    """Return `dense(norm(x), kernel, bias)`, with the shapes, layouts and errors of :func:`dense`.
 
     The norm is over the last dim, in float32. Before an all-gather, each device normalizes only its own tokens.
 
@@ -46,13 +46,13 @@ def layernorm_dense(
         layernorm_input_axes, dot_input_axes: Logical axis names for the input of the norm and of the GEMM.
     """
     op = forward_op("collective_op_set", collective_op_set)
-    x, kernel = arguments.floating("x", x), arguments.floating("kernel", kernel)
+    x = arguments.floating("x", x)
+    kernel = arguments.floating("kernel", kernel)
     if not x.ndim or kernel.shape[:1] != x.shape[-1:]:
         raise ValueError(f"kernel has shape {kernel.shape}: its first dim must equal the last dim of x {x.shape}.")
     input_layout = arguments.layout_of("dot_input_axes", dot_input_axes, x.ndim, op)
     settings = Settings(op, 1, bool(transpose_batch_sequence), input_layout)
     projection = make_projection(DENSE_NAMES, settings, kernel, bias, kernel_axes, quantizer_set)
     x = constrain(x, arguments.layout_of("layernorm_input_axes", layernorm_input_axes, x.ndim, op), ambient_mesh())
-    return project(
-        normalize(x, gamma, beta, norm_type, zero_centered_gamma, epsilon), replace(projection, owns_input=True)
-    )
+    x = normalize(x, gamma, beta, norm_type, zero_centered_gamma, epsilon)
+    return project(x, replace(projection, owns_input=True))

@@ -43,9 +43,10 @@ def layernorm_mlp(
     collective_op_sets: Sequence[CollectiveOpSet] = (noop_collective_op_set, noop_collective_op_set),
     quantizer_sets: Sequence[QuantizerSet] = (noop_quantizer_set, noop_quantizer_set),
 ) -> jax.Array:
-    """`activation(norm(x) @ kernels[0] + biases[0]) @ kernels[1] + biases[1]`, with the errors of :func:`dense`.
+    """Return `activation(norm(x) @ kernels[0] + biases[0]) @ kernels[1] + biases[1]`.
 
     The layouts below hold for an all-gather followed by a reduce-scatter. The result is like x in shape and dtype.
+    The errors are those of :func:`dense`.
 
     Args:
         x: [batch, sequence, hidden], laid out as (dp, tpsp, -).
@@ -66,7 +67,8 @@ def layernorm_mlp(
     x = arguments.floating("x", x)
     named = {"dot_1_input_axes": dot_1_input_axes, "dot_2_input_axes": dot_2_input_axes}
     inputs = [arguments.layout_of(argument, names, x.ndim, *ops) for argument, names in named.items()]
-    weights, axes = _mlp_weights(kernels, x, activation), (kernel_1_axes, kernel_2_axes)
+    weights = _mlp_weights(kernels, x, activation)
+    axes = (kernel_1_axes, kernel_2_axes)
     up, down = mlp_projections(ops, bool(transpose_batch_sequence), inputs, weights, biases, axes, quantizer_sets)
     x = constrain(x, arguments.layout_of("norm_input_axes", norm_input_axes, x.ndim, *ops), ambient_mesh())
     x = normalize(x, gamma, beta, norm_type, zero_centered_gamma, epsilon)
@@ -82,9 +84,15 @@ def mlp_projections(
     axes: Sequence[LogicalAxes],
     quantizer_sets: Any,
 ) -> tuple[Projection, Projection]:
-    """The weights are (hidden, activations, ffn) and (ffn, hidden). `inputs` are the layouts of the GEMMs' inputs."""
-    biases, quantizer_sets = _pair("biases", biases), _pair("quantizer_sets", quantizer_sets)
-    outputs = inputs[1] and (*inputs[1][:-1], (), inputs[1][-1]), None
+    """Return an MLP's two projections.
+
+    The weights are [hidden, activations, ffn] and [ffn, hidden]. `inputs` are the layouts of the GEMMs' inputs.
+    """
+    biases = _pair("biases", biases)
+    quantizer_sets = _pair("quantizer_sets", quantizer_sets)
+    inner = inputs[1]
+    # The first GEMM's output is the second's input, with one more dim that stacks the activations.
+    outputs = (inner and (*inner[:-1], (), inner[-1]), None)
 
     def make(i: int) -> Projection:
         names = f"kernels[{i}]", f"biases[{i}]", f"kernel_{i + 1}_axes"
@@ -102,7 +110,8 @@ def _pair(argument: str, values: Any) -> tuple[Any, Any]:
 
 
 def _mlp_ops(collective_op_sets: Sequence[CollectiveOpSet]) -> tuple[CollectiveOp, CollectiveOp]:
-    first, second = (forward_op("collective_op_sets", each) for each in _pair("collective_op_sets", collective_op_sets))
+    op_sets = _pair("collective_op_sets", collective_op_sets)
+    first, second = (forward_op("collective_op_sets", op_set) for op_set in op_sets)
     if first.is_reduce_scatter or second.is_all_gather:
         raise ValueError(
             f"collective_op_sets has the forward ops {first} and {second}. "
@@ -112,7 +121,7 @@ def _mlp_ops(collective_op_sets: Sequence[CollectiveOpSet]) -> tuple[CollectiveO
 
 
 def _mlp_weights(kernels: Sequence[jax.Array], x: jax.Array, activation: Activation) -> tuple[jax.Array, jax.Array]:
-    first, second = (arguments.floating(f"kernels[{i}]", each) for i, each in enumerate(_pair("kernels", kernels)))
+    first, second = (arguments.floating(f"kernels[{i}]", kernel) for i, kernel in enumerate(_pair("kernels", kernels)))
     leading = (*x.shape[-1:], len(activation.functions))
     if first.ndim != 3 or first.shape[:2] != leading:
         raise ValueError(

@@ -28,7 +28,8 @@ def normalize(
         raise ValueError(f"epsilon={epsilon!r}: pass a small positive number, such as 1e-6.")
     gamma = arguments.shaped("gamma", gamma, x.shape[-1:], "the hidden size of x")
     beta = arguments.optional_shaped("beta", beta, x.shape[-1:], "the hidden size of x")
-    if (mesh := ambient_mesh()) is not None:
+    mesh = ambient_mesh()
+    if mesh is not None:
         gamma, beta = jax.tree.map(lambda vector: retype(vector, typed_layout(x)[-1:], mesh), (gamma, beta))
     return _normalize(centers, bool(zero_centered_gamma), epsilon, x, gamma, beta)
 

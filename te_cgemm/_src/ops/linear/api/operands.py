@@ -8,7 +8,9 @@ from te_cgemm._src.core.logical import LogicalAxes
 from te_cgemm._src.core.mesh import roles_of
 
 
-class Operand(NamedTuple):
+class OperandDims(NamedTuple):
+    """The part that an operand's dims play in a product."""
+
     ndim: int
     contracted: tuple[int, ...]
     ends_the_result: bool
@@ -20,12 +22,14 @@ class Operand(NamedTuple):
 
     @property
     def contracts_late(self) -> int:
-        """Return 1 if its last dims are contracted, -1 if its first are, and else 0."""
+        """A score of 1 if only its last dims are contracted, -1 if only its first are, and else 0."""
         dims = sorted(self.contracted)
-        return (dims == list(range(self.free_dims, self.ndim))) - (dims == list(range(len(dims))))
+        are_last = dims == list(range(self.free_dims, self.ndim))
+        are_first = dims == list(range(len(dims)))
+        return int(are_last) - int(are_first)
 
 
-def index_of_input(lhs: Operand, rhs: Operand, op: CollectiveOp, axes: tuple[LogicalAxes, LogicalAxes]) -> int:
+def index_of_input(lhs: OperandDims, rhs: OperandDims, op: CollectiveOp, axes: tuple[LogicalAxes, LogicalAxes]) -> int:
     """Return 0 or 1. `axes` are the input's and the weights' logical axes, whose lengths may settle it.
 
     Failing those and an ellipsis, three clues vote: the input is contracted later, has more other dims, and does not
@@ -33,23 +37,34 @@ def index_of_input(lhs: Operand, rhs: Operand, op: CollectiveOp, axes: tuple[Log
     result, so there a close vote is refused.
     """
 
-    def fits_the_axes(operand: Operand) -> int:
-        as_input, as_weights = (bool(names) and len(names or ()) == operand.ndim for names in axes)
-        return as_input - as_weights
+    def fits_the_axes(operand: OperandDims) -> int:
+        as_input, as_weights = (bool(names and len(names) == operand.ndim) for names in axes)
+        return _compare(as_input, as_weights)
 
-    if declared := fits_the_axes(lhs) - fits_the_axes(rhs) or lhs.has_ellipsis - rhs.has_ellipsis:
-        return int(declared < 0)
+    # Each score is positive if it speaks for lhs, and negative if it speaks for rhs.
+    by_axes = fits_the_axes(lhs) - fits_the_axes(rhs)
+    declared = by_axes or _compare(lhs.has_ellipsis, rhs.has_ellipsis)
+    if declared:
+        return 0 if declared > 0 else 1
     by_position = lhs.contracts_late - rhs.contracts_late
-    by_rank = (lhs.free_dims > rhs.free_dims) - (lhs.free_dims < rhs.free_dims)
-    votes_for_lhs = by_position + by_rank + (rhs.ends_the_result - lhs.ends_the_result)
-    if (abs(votes_for_lhs) < 2 or votes_for_lhs * by_rank < 0) and _runs_on_shards(op):
+    by_rank = _compare(lhs.free_dims, rhs.free_dims)
+    by_result = _compare(rhs.ends_the_result, lhs.ends_the_result)
+    votes = by_position + by_rank + by_result
+    is_close = abs(votes) < 2 or votes * by_rank < 0
+    if is_close and _runs_on_shards(op):
         raise ValueError(
             f"{op} inside a shard_map cannot tell which operand is the input. They have {lhs.ndim} and {rhs.ndim} "
             f"dims, of which {lhs.contracted} and {rhs.contracted} are contracted. Pass input_axes, with a name or "
             "None for each of the input's dims, and give the input a batch dim if the weights have as many. In an "
             'einsum, "..." also marks the input.'
         )
-    return int((votes_for_lhs or by_position or by_rank) < 0)
+    verdict = votes or by_position or by_rank
+    return 0 if verdict >= 0 else 1
+
+
+def _compare(first: int, second: int) -> int:
+    """Return the sign of `first - second`."""
+    return int(first > second) - int(first < second)
 
 
 def _runs_on_shards(op: CollectiveOp) -> bool:

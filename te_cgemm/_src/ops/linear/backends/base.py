@@ -63,7 +63,7 @@ class Runtime:
         """See `Op.join_job`."""
 
     def stand_in_peers(self, mesh: AnyMesh) -> tuple[str, str] | None:
-        """If the backend can play its own peers, return their kind on this mesh and what a result then does not show."""
+        """Return the kind of peers that the backend can play on this mesh, and what a result then does not show."""
         return None
 
 

@@ -51,9 +51,8 @@ class Pipeline(ModelledBackend):
         if sizes.may_have_siblings:
             # XLA merges the siblings' first two gathers. It cannot merge later ones, which wait for a layer's own GEMM.
             cuts = [cut for cut in cuts if cut.pieces <= 2]
-        if (
-            device_kind(mesh) == "cpu"
-        ):  # A CPU's times say nothing about overlap, so two cuts are enough to rehearse on.
+        if device_kind(mesh) == "cpu":
+            # A CPU's times say nothing about overlap, so two cuts are enough to rehearse on.
             cuts = cuts[:2]
         return [cut.tuning for cut in cuts]
 

@@ -34,31 +34,45 @@ class Cut:
         return tuple(sorted(asdict(self).items()))
 
     def lengths(self, rows: int) -> list[int]:
-        """The rows of each piece. There are fewer pieces if `rows` does not suffice, and none is empty."""
+        """Return the rows of each piece. There are fewer pieces if `rows` does not suffice, and none is empty."""
         unit = _unit(rows)
         units = rows // unit
         count = min(self.pieces, units)
         if count == 1:
             return [rows]
-        shares = list(itertools.accumulate([self.first, *[100] * (count - 2), self.last]))
-        edges = [0]
-        for share in shares[:-1]:
+        percents = [self.first, *[100] * (count - 2), self.last]
+        total = sum(percents)
+        edges = [0]  # In units.
+        for percent_so_far in itertools.accumulate(percents[:-1]):
+            wanted = round(units * percent_so_far / total)
+            earliest = edges[-1] + 1
             latest = units - (count - len(edges))  # It leaves a unit for each later piece.
-            edges.append(min(max(round(units * share / shares[-1]), edges[-1] + 1), latest))
-        return [end - start for start, end in itertools.pairwise([*(unit * edge for edge in edges), rows])]
+            edges.append(min(max(wanted, earliest), latest))
+        starts = [unit * edge for edge in edges]
+        return [end - start for start, end in itertools.pairwise([*starts, rows])]
 
 
 # A small first piece suits gathers, and a small last one scatters. Equal ones suit a link that sets the pace.
 _USUAL_CUTS = (
     Cut(4, 33, 33),
-    *(Cut(2, 14, 100), Cut(2, 33, 100), Cut(2, 100, 100), Cut(2, 100, 33), Cut(2, 100, 14)),
-    *(Cut(3, 33, 100), Cut(3, 100, 100), Cut(3, 100, 33), Cut(3, 17, 17), Cut(3, 50, 50)),
-    *(Cut(4, 100, 100), Cut(6, 50, 50), Cut(8, 100, 100)),
+    Cut(2, 14, 100),
+    Cut(2, 33, 100),
+    Cut(2, 100, 100),
+    Cut(2, 100, 33),
+    Cut(2, 100, 14),
+    Cut(3, 33, 100),
+    Cut(3, 100, 100),
+    Cut(3, 100, 33),
+    Cut(3, 17, 17),
+    Cut(3, 50, 50),
+    Cut(4, 100, 100),
+    Cut(6, 50, 50),
+    Cut(8, 100, 100),
 )
 
 
 def distinct_cuts(rows: int) -> list[Cut]:
-    """The cuts that are worth trying, each with the number of pieces that it really gives."""
+    """Return the cuts that are worth trying, each with the number of pieces that it really gives."""
     found: dict[tuple[int, ...], Cut] = {}
     for cut in _USUAL_CUTS:
         lengths = tuple(cut.lengths(rows))
@@ -67,7 +81,7 @@ def distinct_cuts(rows: int) -> list[Cut]:
 
 
 def _unit(rows: int) -> int:
-    """Pieces are multiples of this. Where MXFP8 could be in use, they never split one of its blocks."""
+    """Return the rows of which pieces are multiples. Where MXFP8 could be in use, they never split its blocks."""
     smallest = 1 if rows % BLOCK else BLOCK
     unit = _TILE_ROWS
     while unit > smallest and rows < MOST_PIECES * unit:
@@ -76,7 +90,7 @@ def _unit(rows: int) -> int:
 
 
 def recut(pieces: Sequence[jax.Array], lengths: Sequence[int]) -> Parts:
-    """The same rows in pieces of other lengths. Each new piece reads only the old ones that it overlaps."""
+    """Return the same rows in pieces of other lengths. Each new piece reads only the old ones that it overlaps."""
     old = list(itertools.pairwise([0, *itertools.accumulate(piece.shape[1] for piece in pieces)]))
     result = []
     for start, end in itertools.pairwise([0, *itertools.accumulate(lengths)]):

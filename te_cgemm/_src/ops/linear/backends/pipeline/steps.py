@@ -1,6 +1,5 @@
 """The pipeline's passes, for the cost model. `lengths` are the rows of each piece on one rank."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,8 +19,9 @@ def gemm_scatter(sizes: GemmSizes, lengths: Sequence[int]) -> list[Step]:
     if _flows(sizes):
         first_product = replace(sizes, gathers=True, features=sizes.first_features)
         outputs[-1].insert(0, first_product.output(sizes.ranks * lengths[-1]))
-    scatters = [None, *(_send(sizes, rows, gathered=False) for rows in lengths)]
-    steps = itertools.starmap(Step, zip([*outputs, []], scatters, strict=True))
+    # Each piece is scattered beside the GEMM of the next.
+    scatters = [_send(sizes, rows, gathered=False) for rows in lengths]
+    steps = [Step(kernels, send) for kernels, send in zip([*outputs, []], [None, *scatters], strict=True)]
     return [*_cut(sizes), *steps, Step([sizes.copy(sizes.hidden)])]
 
 
@@ -33,13 +33,15 @@ def gemm_scatter_grads(sizes: GemmSizes, lengths: Sequence[int]) -> list[Step]:
         gemms.append([sizes.dgrad(sizes.ranks * rows), wgrad])
     last_dgrad = Step([gemms[-1].pop(0)], hides_all_reduce=True)
     # An MLP cuts its input as it computes the activation again, but copies the gradient into the forward pass's pieces.
-    return [_copy_wide(sizes), *_beside_gathers(sizes, lengths, gemms), sizes.wgrad_ready, last_dgrad, *_join(sizes)]
+    copy = _copy_feature_sharded(sizes)
+    return [copy, *_beside_gathers(sizes, lengths, gemms), sizes.wgrad_ready, last_dgrad, *_join(sizes)]
 
 
 def _beside_gathers(sizes: GemmSizes, lengths: Sequence[int], kernels: Sequence[Sequence[KernelCost]]) -> list[Step]:
-    """Each piece's `kernels`, beside the gather of the next."""
-    gathers = [*(_send(sizes, rows, gathered=True) for rows in lengths), None]
-    return [Step([sizes.copy(sizes.hidden)]), *itertools.starmap(Step, zip([[], *kernels], gathers, strict=True))]
+    """Return steps that run each piece's `kernels` beside the gather of the next."""
+    gathers = [_send(sizes, rows, gathered=True) for rows in lengths]
+    steps = [Step(beside, send) for beside, send in zip([[], *kernels], [*gathers, None], strict=True)]
+    return [Step([sizes.copy(sizes.hidden)]), *steps]
 
 
 def _send(sizes: GemmSizes, rows: int, gathered: bool) -> Send:
@@ -47,17 +49,17 @@ def _send(sizes: GemmSizes, rows: int, gathered: bool) -> Send:
 
 
 def _flows(sizes: GemmSizes) -> bool:
-    """Whether the pieces flow through both GEMMs of an MLP. In FP8 the second may wait for all, to find its scale."""
+    """Return whether the pieces flow through both GEMMs of an MLP. In FP8 the second may need all for its scale."""
     return not (sizes.in_order or sizes.in_fp8)
 
 
 def _cut(sizes: GemmSizes) -> list[Step]:
-    return [_copy_wide(sizes)] if sizes.in_order else []
+    return [_copy_feature_sharded(sizes)] if sizes.in_order else []
 
 
 def _join(sizes: GemmSizes) -> list[Step]:
-    return [_copy_wide(sizes)._replace(fuses=True)] if sizes.in_order else []
+    return [_copy_feature_sharded(sizes)._replace(fuses=True)] if sizes.in_order else []
 
 
-def _copy_wide(sizes: GemmSizes) -> Step:
+def _copy_feature_sharded(sizes: GemmSizes) -> Step:
     return Step([sizes.copy(sizes.ranks * sizes.features)])

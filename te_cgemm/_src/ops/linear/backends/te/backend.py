@@ -73,6 +73,7 @@ def _gemm(ctx: Context, role: str, activation: jax.Array, weights: jax.Array, ga
     if gathers and scales and scales[0].ndim > 1:  # Userbuffers does not carry block scales.
         scales[0] = ctx.collectives.all_gather(scales[0].view("uint8"), 1).view(scales[0].dtype)
     hidden = activation.shape[2] if gathers else weights.shape[1 - weights_dim]
-    job.claim(ctx.ranks, plan.mesh.size, userbuffers.Chunk(math.prod(plan.local_token_shape), hidden, bool(scales)))
-    config = GemmConfig(gathers, plan.group.axes[0], ctx.ranks, weights_dim, bool(scales) and plan.has_precise_fp8_sums)
+    in_fp8 = bool(scales)
+    job.claim(ctx.ranks, plan.mesh.size, userbuffers.Chunk(math.prod(plan.local_token_shape), hidden, in_fp8))
+    config = GemmConfig(gathers, plan.group.axes[0], ctx.ranks, weights_dim, in_fp8 and plan.has_precise_fp8_sums)
     return collective_gemm(config, *operands, *scales)

@@ -18,14 +18,18 @@ from te_cgemm._src.hardware.exchange import all_gather
 from te_cgemm._src.ops.linear.backends.te import machine, userbuffers
 from te_cgemm._src.ops.linear.backends.te.userbuffers import Chunk, Seat
 
+_Answer = tuple[str, list[str], Seat | None]  # A rank's host, its problems and its GPU.
+
 
 @dataclass
 class Job:
-    problems: list[str]  # Of any rank, so that all decide alike.
+    """The ranks' machines, and the state of TE in this process."""
+
+    problems: list[str]  # They are those of all ranks, so that all decide alike.
     hosts: list[str]
     seats: list[Seat] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)  # Empty until the user calls `collective_gemm_bootstrap`.
-    chunks: set[Chunk] = field(default_factory=set)  # Of the calls that have run on this backend.
+    chunks: set[Chunk] = field(default_factory=set)  # The chunks of the calls that have run on this backend.
     tpsp: int | None = None  # Fixed by the first call that runs on this backend.
     started_on: threading.Thread | None = None
 
@@ -34,8 +38,10 @@ _job: Job | None = None
 
 
 def known() -> Job | None:
-    """As far as it can be told without asking another rank. This changes nothing."""
-    return _job or (_job_of([_own_answer()]) if jax.process_count() == 1 else None)
+    """Return the job, if it is known without asking another rank. This changes nothing."""
+    if _job:
+        return _job
+    return _job_of([_own_answer()]) if jax.process_count() == 1 else None
 
 
 def is_asked_for() -> bool:
@@ -43,22 +49,25 @@ def is_asked_for() -> bool:
 
 
 def survey() -> Job:
-    """All ranks must make the first call."""
+    """Return the job. The first call exchanges the ranks' answers, so all ranks must make it."""
     global _job
     _job = _job or _job_of(all_gather("te", _own_answer()))
     return _job
 
 
 def claim(tpsp: int, devices: int, chunk: Chunk) -> None:
-    """For a call that runs on TE. From here on, one with another TPSP size is refused."""
-    if problems := start_problems(survey(), tpsp, devices):
+    """Register a call that runs on TE. From here on, one with another TPSP size is refused."""
+    job = survey()
+    if problems := start_problems(job, tpsp, devices):
         raise NotImplementedError(f'The backend "te" cannot run this call: {"; ".join(problems)}. Or use "auto".')
-    survey().tpsp = tpsp
-    survey().chunks.add(chunk)
+    job.tpsp = tpsp
+    job.chunks.add(chunk)
 
 
-def _own_answer() -> tuple[str, list[str], Seat | None]:
-    return socket.gethostname(), _own_problems(), None if _own_problems() else _own_seat()
+def _own_answer() -> _Answer:
+    host = socket.gethostname()
+    problems = _own_problems()
+    return host, problems, None if problems else _own_seat()
 
 
 @functools.cache
@@ -68,14 +77,18 @@ def _own_seat() -> Seat | None:
     return Seat(jax.local_devices()[0].local_hardware_id, len(gpus.visible_gpus()), min(capabilities))
 
 
-def _job_of(answers: Sequence[tuple[str, list[str], Seat | None]]) -> Job:
+def _job_of(answers: Sequence[_Answer]) -> Job:
     ranks_by_problem: dict[str, list[int]] = {}
     for rank, (_, problems, _) in enumerate(answers):
         for problem in problems:
             ranks_by_problem.setdefault(problem, []).append(rank)
-    texts = [text if len(on) == len(answers) else f"on rank {on[0]}, {text}" for text, on in ranks_by_problem.items()]
-    seats = [Seat(*seat) for *_, seat in answers if seat]
-    return Job(texts, [host for host, *_ in answers], seats if len(seats) == len(answers) else [])
+    texts = [
+        problem if len(ranks) == len(answers) else f"on rank {ranks[0]}, {problem}"
+        for problem, ranks in ranks_by_problem.items()
+    ]
+    hosts = [host for host, _, _ in answers]
+    seats = [Seat(*seat) for _, _, seat in answers if seat]
+    return Job(texts, hosts, seats if len(seats) == len(answers) else [])
 
 
 @functools.cache
@@ -148,8 +161,10 @@ def collective_gemm_bootstrap(
 
 
 def start_problems(job: Job, tpsp: int, devices: int) -> list[str]:
-    """Why TE cannot be started, or was started otherwise than this call needs."""
-    problems = job.problems + ["the TPSP size is 1"] * (tpsp == 1)
+    """Return why TE cannot be started, or was started otherwise than this call needs."""
+    problems = list(job.problems)
+    if tpsp == 1:
+        problems.append("the TPSP size is 1")
     if job.problems and machine.is_installed() and machine.breakage():
         problems.append(machine.breakage())
     if devices < len(job.hosts):
@@ -174,15 +189,18 @@ def _started_by_other_code() -> bool:
 
 
 def start(tpsp: int) -> None:
-    """All ranks must make the first call."""
-    job, rank = survey(), jax.process_index()
+    """Bootstrap TE, unless that is done. All ranks must make the first call."""
+    job = survey()
+    rank = jax.process_index()
     if job.started_on:
         return
-    if not all(all_gather("te", job.hosts.index(job.hosts[rank]) != rank or userbuffers.reserve_host())):
+    is_first_on_host = job.hosts.index(job.hosts[rank]) == rank
+    may_start = userbuffers.reserve_host() if is_first_on_host else True
+    if not all(all_gather("te", may_start)):
         raise NotImplementedError(
             'Another job uses the backend "te" on this host, and TE would mix them up. Use "pipeline".'
         )
-    Variable.TE_TIMEOUT.write(str(userbuffers.PATIENCE_S))
+    Variable.TE_TIMEOUT.write(str(userbuffers.TIMEOUT_SECONDS))
     given = Variable.NCCL_ID_FOLDER.read()
     # TE passes NCCL ids through files with fixed names, so in a shared folder two jobs would join each other.
     with tempfile.TemporaryDirectory(prefix="te_cgemm-nccl-", dir=given) as own:
@@ -193,4 +211,5 @@ def start(tpsp: int) -> None:
         finally:
             Variable.NCCL_ID_FOLDER.write(given)
         all_gather("te", None)
-    job.tpsp, job.started_on = tpsp, threading.current_thread()
+    job.tpsp = tpsp
+    job.started_on = threading.current_thread()

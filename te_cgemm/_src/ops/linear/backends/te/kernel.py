@@ -24,9 +24,9 @@ from te_cgemm._src.ops.linear.backends.te import job, limits, machine, userbuffe
 @dataclass(frozen=True)
 class GemmConfig:
     gathers: bool
-    axis: str
-    size: int
-    weights_dim: int  # The contracted one.
+    axis: str  # The TPSP axis.
+    size: int  # The TPSP size.
+    weights_dim: int  # The contracted dim of the weights.
     precise_fp8_sums: bool
 
 
@@ -34,13 +34,13 @@ class GemmConfig:
 def collective_gemm(
     call: GemmConfig, activation: jax.Array, weights: jax.Array, *inverse_scales: jax.Array
 ) -> jax.Array:
-    """[outer, rows, contracted] by a matrix, in bfloat16. FP8 operands come with the inverse scales of each."""
+    """Multiply [outer, rows, contracted] by a matrix, into bfloat16. Each FP8 operand comes with its inverse scale."""
     return _primitive.bind(activation, weights, *inverse_scales, call=call)[0]
 
 
 @collective_gemm.defjvp
 def _tangents(call: GemmConfig, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """Only second derivatives come here. TE has none, so they use plain collectives."""
+    """Differentiate with plain collectives. Only second derivatives come here, and TE has none."""
     if len(primals) > 2:
         raise NotImplementedError('The backend "te" has no second derivatives in FP8. Use the backend "pipeline".')
 
@@ -74,18 +74,32 @@ def _lower(context: Any, *operands: Any, call: GemmConfig) -> Any:
 def _on_device(
     call: GemmConfig, alpha: jax.Array, activation: jax.Array, weights: jax.Array, *inverse_scales: jax.Array
 ) -> jax.Array:
-    te, axis = machine.gemm_module(), call.axis
+    te = machine.gemm_module()
+    axis = call.axis
     by_block = bool(inverse_scales) and inverse_scales[0].ndim > 1
-    scaling = "MXFP8_1D_SCALING" if by_block else "CURRENT_TENSOR_SCALING" if inverse_scales else "NO_SCALING"
-    scales = inverse_scales or (jnp.zeros(0, jnp.float32),) * 2
-    no_bias, beta = jnp.zeros(0, jnp.bfloat16), jnp.zeros(1, jnp.float32)
-    operands = (activation, scales[0], weights, scales[1], no_bias, alpha, beta)
+    if by_block:
+        scaling = "MXFP8_1D_SCALING"
+    elif inverse_scales:
+        scaling = "CURRENT_TENSOR_SCALING"
+    else:
+        scaling = "NO_SCALING"
+    activation_scale, weights_scale = inverse_scales or (jnp.zeros(0, jnp.float32),) * 2
+    no_bias = jnp.zeros(0, jnp.bfloat16)
+    beta = jnp.zeros(1, jnp.float32)
+    operands = (activation, activation_scale, weights, weights_scale, no_bias, alpha, beta)
 
-    whole, narrow, wide = jax.P(None), jax.P(None, axis, None), jax.P(None, None, axis)
+    replicated = jax.P(None)
+    seq_sharded = jax.P(None, axis, None)
+    feature_sharded = jax.P(None, None, axis)
+    activation_spec, result_spec = (seq_sharded, feature_sharded) if call.gathers else (feature_sharded, seq_sharded)
     weights_spec = jax.P(None, axis) if call.gathers == (call.weights_dim == 0) else jax.P(axis, None)
-    scale_specs = (jax.P(None, None, None) if call.gathers else wide, weights_spec) if by_block else (whole, whole)
-    specs = [narrow if call.gathers else wide, scale_specs[0], weights_spec, scale_specs[1], whole, whole, whole]
+    if by_block:
+        scale_specs = (jax.P(None, None, None) if call.gathers else feature_sharded, weights_spec)
+    else:
+        scale_specs = (replicated, replicated)
+    specs = [activation_spec, scale_specs[0], weights_spec, scale_specs[1], replicated, replicated, replicated]
     mesh = AbstractMesh((call.size,), (axis,))
+    types = [_global_type(operand, NamedSharding(mesh, spec)) for operand, spec in zip(operands, specs, strict=True)]
     _, on_shards, (result,), wanted = te.GemmPrimitive.partition(
         out_dtype=jnp.dtype(jnp.bfloat16) if inverse_scales else activation.dtype,
         contracting_dims=((2,), (call.weights_dim,)),
@@ -96,16 +110,19 @@ def _on_device(
         is_outer=True,
         collective_op=te.CollectiveOp.ALL_GATHER if call.gathers else te.CollectiveOp.REDUCE_SCATTER,
         mesh=mesh,
-        arg_infos=[_global_type(each, NamedSharding(mesh, spec)) for each, spec in zip(operands, specs, strict=True)],
+        arg_infos=types,
         result_infos=None,
     )
-    if (theirs := [each.spec for each in (*wanted, result)]) != (ours := [*specs, wide if call.gathers else narrow]):
+    theirs = [sharding.spec for sharding in (*wanted, result)]
+    ours = [*specs, result_spec]
+    if theirs != ours:
         raise RuntimeError(f"Transformer Engine wants the layouts {theirs}, not {ours}. Install its release 2.21.")
     return on_shards(*operands)[0]
 
 
 def _global_type(shard: jax.Array, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
-    shape = [n * (sharding.mesh.size if axis else 1) for n, axis in zip(shard.shape, sharding.spec, strict=True)]
+    ranks = sharding.mesh.size
+    shape = [length * ranks if axis else length for length, axis in zip(shard.shape, sharding.spec, strict=True)]
     return jax.ShapeDtypeStruct(shape, shard.dtype, sharding=sharding)
 
 

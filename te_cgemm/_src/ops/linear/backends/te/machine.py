@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import re
-from typing import Any
+from types import ModuleType
 
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.hardware import gpus
@@ -22,7 +22,7 @@ def is_installed() -> bool:
     return importlib.util.find_spec("transformer_engine") is not None
 
 
-def gemm_module() -> Any:
+def gemm_module() -> ModuleType:
     return importlib.import_module("transformer_engine.jax.cpp_extensions.gemm")
 
 
@@ -36,7 +36,7 @@ def hardware_problems() -> list[str]:
 
 @functools.cache
 def breakage() -> str:
-    """Why the TE that is installed cannot be used, or nothing."""
+    """Return why the TE that is installed cannot be used, or "" if it can."""
     try:
         parameters = inspect.signature(gemm_module().GemmPrimitive.partition).parameters
     except Exception as error:  # A missing library shows as OSError, RuntimeError or AssertionError.
@@ -45,7 +45,8 @@ def breakage() -> str:
             "build it again for this JAX"
         )
     release = importlib.import_module("transformer_engine").__version__
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST:
+    major_and_minor = tuple(map(int, re.findall(r"\d+", release)[:2]))
+    if major_and_minor < _OLDEST:
         return f"Transformer Engine {release} cannot be started by te_cgemm; install transformer-engine 2.21"
     if list(parameters) != _PARTITION_PARAMETERS.split():
         return "this release of Transformer Engine has another GEMM interface; install transformer-engine 2.21"

@@ -11,7 +11,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from te_cgemm._src.compat.variance import vary_over
 from te_cgemm._src.hardware.specs import HOPPER
 
-PATIENCE_S = 30 * 24 * 3600  # When a wait runs out, its kernel goes on with whatever the buffer holds.
+TIMEOUT_SECONDS = 30 * 24 * 3600  # When a wait runs out, its kernel goes on with whatever the buffer holds.
 _MOST_BUFFERS = 30  # It has 32, and takes two for itself. None is ever freed.
 _MOST_BYTES = 2**31  # Offsets into a buffer are signed and have 32 bits.
 _SUM_WIDTH = 32  # The kernel that adds up partial sums drops a remainder.
@@ -35,15 +35,19 @@ class Seat(NamedTuple):
 
 
 def chunk_problems(chunks: Collection[Chunk], taken: Collection[Chunk], tpsp: int) -> list[str]:
-    """Every layer has a reduce-scatter in one of its passes, which holds 2 * tpsp - 1 chunks in bfloat16."""
+    """Return why Userbuffers cannot carry `chunks`, beside the chunks whose buffers are already `taken`."""
     problems = []
     for rows, hidden, _ in chunks:
         if rows * hidden % _SUM_WIDTH:
             problems.append(f"TE needs a rank's {rows} tokens times {hidden} features to be a multiple of {_SUM_WIDTH}")
-        if rows > (most := (_MOST_BYTES - 1) // max(1, (2 * tpsp - 1) * hidden * 2)):
+        # Every layer has a reduce-scatter in one of its passes, which holds 2 * tpsp - 1 chunks in bfloat16.
+        bytes_per_row = (2 * tpsp - 1) * hidden * 2
+        most = (_MOST_BYTES - 1) // max(1, bytes_per_row)
+        if rows > most:
             problems.append(f"TE's offsets overflow with {rows * tpsp} tokens in a group; use at most {most * tpsp}")
-    # One to gather and one to scatter. FP8 gathers gradients in another format than inputs.
-    if sum(2 + chunk.in_fp8 for chunk in {*chunks, *taken}) > _MOST_BUFFERS:
+    # A chunk needs one buffer to gather and one to scatter. FP8 gathers gradients in another format than inputs.
+    buffers = sum(3 if chunk.in_fp8 else 2 for chunk in {*chunks, *taken})
+    if buffers > _MOST_BUFFERS:
         problems.append(f"TE's {_MOST_BUFFERS} buffers are taken by layers of other sizes; use fewer distinct shapes")
     return problems
 
@@ -58,7 +62,10 @@ def seat_problems(seats: Sequence[Seat], tpsp: int) -> list[str]:
 
 
 def reserve_host() -> bool:
-    """Its sockets can have the same names in two jobs. This name lies beside them, and is held until the rank exits."""
+    """Reserve the host until this rank exits, and return False if another job has it.
+
+    Userbuffers' sockets can have the same names in two jobs. The lock is a socket in the same namespace.
+    """
     lock = socket.socket(socket.AF_UNIX)
     try:
         lock.bind("\0te_cgemm-userbuffers")
@@ -70,16 +77,18 @@ def reserve_host() -> bool:
 
 
 def after_all_peers(axis: str, call: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
-    """`call(one, *operands)`, once every peer has finished its earlier calls. Otherwise a rank that is ahead would
-    write into a buffer that a peer still reads.
+    """Return `call(one, *operands)`, once every peer has finished its earlier calls.
+
+    Otherwise a rank that is ahead would write into a buffer that a peer still reads.
 
     `one` is [1.0] from an all-reduce, for which the ranks must meet. A loop of one trip keeps XLA from scheduling that
     apart from the call.
     """
 
     def trip(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        is_first = (jax.lax.axis_index(axis) == state[0]).astype(jnp.float32)
-        return state[0] + 1, call(jax.lax.psum(is_first[None], axis), *operands)
+        trips, _ = state
+        is_first = (jax.lax.axis_index(axis) == trips).astype(jnp.float32)
+        return trips + 1, call(jax.lax.psum(is_first[None], axis), *operands)
 
     (result,) = jax.make_jaxpr(call)(jnp.ones(1, jnp.float32), *operands).out_avals
     unset = vary_over(jax.lax.empty(result.shape, result.dtype), result.manual_axis_type.varying)
