@@ -10,10 +10,15 @@ import time
 
 import cupy
 
-# Rows, depth and columns of one step of a Llama-3-70B MLP at TP 8.
+# The m, k and n of one ring step of a Llama-3-70B MLP at TP 8.
 GEMMS = {"up": (1024, 8192, 7168), "down": (1024, 3584, 8192)}
-HELD, BYTES_PER_NANOSECOND, STEPS = (4, 16, 24, 32), 345, 50
-THREADS, SHARED_BYTES, WORDS = 1024, 120 << 10, 1 << 24
+HELD_SMS = (4, 16, 24, 32)
+BYTES_PER_NANOSECOND = 345
+STEPS = 50
+ROUNDS = 9
+THREADS = 1024
+SHARED_BYTES = 120 << 10
+WORDS = 1 << 24  # Each has 16 bytes.
 SOURCE = r"""
 extern "C" __global__ void __launch_bounds__(1024)
 occupy(const uint4* __restrict__ source, uint4* __restrict__ target, long long words, long long rate, long long lasts) {
@@ -34,33 +39,36 @@ occupy(const uint4* __restrict__ source, uint4* __restrict__ target, long long w
 occupy = cupy.RawKernel(SOURCE, "occupy")
 occupy.max_dynamic_shared_size_bytes = SHARED_BYTES
 source, target = cupy.zeros((2, WORDS, 4), cupy.uint32)
-for_gemms, for_transfer = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+gemm_stream = cupy.cuda.Stream(non_blocking=True)
+transfer_stream = cupy.cuda.Stream(non_blocking=True)
 
 
-def milliseconds(a: cupy.ndarray, b: cupy.ndarray, held: int, lasts_ms: float) -> float:
-    if held:
-        numbers = map(cupy.int64, (WORDS, BYTES_PER_NANOSECOND, round(lasts_ms * 1e6)))
-        with for_transfer:
-            occupy((held,), (THREADS,), (source, target, *numbers), shared_mem=SHARED_BYTES)
-    time.sleep(0.001)  # By then its blocks have their SMs.
-    with for_gemms:
-        began = for_gemms.record()
+def milliseconds(lhs: cupy.ndarray, rhs: cupy.ndarray, held_sms: int, transfer_ms: float) -> float:
+    """Return the time of `STEPS` GEMMs, beside a transfer that holds that many SMs."""
+    if held_sms:
+        scalars = map(cupy.int64, (WORDS, BYTES_PER_NANOSECOND, round(transfer_ms * 1e6)))
+        with transfer_stream:
+            occupy((held_sms,), (THREADS,), (source, target, *scalars), shared_mem=SHARED_BYTES)
+    time.sleep(0.001)  # By then the transfer's blocks have their SMs.
+    with gemm_stream:
+        began = gemm_stream.record()
         for _ in range(STEPS):
-            cupy.dot(a, b)
-        ended = for_gemms.record()
+            cupy.dot(lhs, rhs)
+        ended = gemm_stream.record()
     cupy.cuda.Device().synchronize()
     return cupy.cuda.get_elapsed_time(began, ended)
 
 
-rows, sms = [], cupy.cuda.Device().attributes["MultiProcessorCount"]
-for name, (height, depth, width) in GEMMS.items():
-    a, b = (cupy.random.standard_normal(shape).astype(cupy.float16) for shape in ((height, depth), (depth, width)))
+rows = []
+sms = cupy.cuda.Device().attributes["MultiProcessorCount"]
+for name, (m, k, n) in GEMMS.items():
+    lhs = cupy.random.standard_normal((m, k)).astype(cupy.float16)
+    rhs = cupy.random.standard_normal((k, n)).astype(cupy.float16)
     cupy.cuda.Device().synchronize()
-    lasts_ms = 1 + 3 * min(milliseconds(a, b, 0, 0) for _ in range(3))
-    rounds = [[milliseconds(a, b, held, lasts_ms) for held in (0, *HELD)] for _ in range(9)]
-    alone, *beside = (statistics.median(each) * 1e3 / STEPS for each in zip(*rounds, strict=True))
-    rows += [
-        {"gemm": name, "held": held, "alone_us": alone, "beside_us": took, "lost": sms * (1 - alone / took)}
-        for held, took in zip(HELD, beside, strict=True)
-    ]
+    transfer_ms = 1 + 3 * min(milliseconds(lhs, rhs, 0, 0) for _ in range(3))
+    rounds = [[milliseconds(lhs, rhs, held, transfer_ms) for held in (0, *HELD_SMS)] for _ in range(ROUNDS)]
+    alone_us, *contended = (statistics.median(times) * 1e3 / STEPS for times in zip(*rounds, strict=True))
+    for held, beside_us in zip(HELD_SMS, contended, strict=True):
+        lost_sms = sms * (1 - alone_us / beside_us)
+        rows.append({"gemm": name, "held": held, "alone_us": alone_us, "beside_us": beside_us, "lost": lost_sms})
 print(json.dumps({"sms": sms, "rows": rows}))

@@ -1,6 +1,6 @@
-"""GroupedGemms for the fused kernel with what NumPy says of them, and peers and chips that misbehave.
+"""Problems for the fused kernel with what NumPy says of them, and peers and targets that misbehave.
 
-As a script, it runs the products many times on virtual ranks of a Hopper GPU.
+As a script, it runs the problems many times on virtual ranks of a Hopper GPU.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from layers import normal
 from te_cgemm._src.kernels.sm90.collective_gemm import interpreter, kernel
 from te_cgemm._src.kernels.sm90.collective_gemm.hopper import Hopper
 from te_cgemm._src.kernels.sm90.collective_gemm.peers import Virtual
-from te_cgemm._src.kernels.sm90.collective_gemm.problem import Operands, Problem
+from te_cgemm._src.kernels.sm90.collective_gemm.problem import GemmOperands, Problem
 from te_cgemm._src.kernels.sm90.collective_gemm.tiling import Tiles
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
@@ -25,44 +25,45 @@ _FINISHED, _HOLDS = -1, -2  # Counters that the kernel does not use.
 
 @dataclass(frozen=True)
 class Scene:
-    """One product on all ranks. A chunk is [outer, rows], and the weights are depth x width."""
+    """One problem on all ranks. A chunk is [outer, rows], and the weights are k x n."""
 
     gathers: bool
     ranks: int
     outer: int = 1
     rows: int = 32
-    depth: int = 64
-    width: int = 64
+    k: int = 64
+    n: int = 64
     backward: bool = False
     dtypes: tuple = ("bfloat16",) * 3  # Of the tokens, the weights and the result.
     tiles: Tiles = SMALL
 
     @property
-    def product(self):
+    def problem(self):
         contracted_dim = int(self.backward or "float8" in self.dtypes[0])
         return Problem(self.gathers, self.ranks, contracted_dim, jnp.dtype(self.dtypes[2]), self.backward, self.tiles)
 
-    def operands(self, seed=0, hosted=None):
-        first, weights = (hosted or self.ranks, self.outer), (self.depth, self.width)
-        return Operands(
-            normal(seed, (*first, self.rows * (1 if self.gathers else self.ranks), self.depth), self.dtypes[0]),
-            normal(seed + 1, (first[0], *(weights[::-1] if self.product.contracted_dim else weights)), self.dtypes[1]),
+    def operands(self, seed=0, ranks_per_launch=None):
+        first, weights = (ranks_per_launch or self.ranks, self.outer), (self.k, self.n)
+        return GemmOperands(
+            normal(seed, (*first, self.rows * (1 if self.gathers else self.ranks), self.k), self.dtypes[0]),
+            normal(seed + 1, (first[0], *(weights[::-1] if self.problem.contracted_dim else weights)), self.dtypes[1]),
             np.float32([0.37]) if "float8" in self.dtypes[0] else None,
-            normal(seed + 2, (*first, self.rows, self.width), self.dtypes[1]) if self.backward > self.gathers else None,
+            normal(seed + 2, (*first, self.rows, self.n), self.dtypes[1]) if self.backward > self.gathers else None,
         )
 
     def error(self, operands, results):
         """Relative to the largest entry, and infinite unless what is gathered is exact."""
         tokens, weights = (np.asarray(each, np.float32) for each in operands[:2])
-        weights = weights.swapaxes(1, 2) if self.product.contracted_dim else weights
+        weights = weights.swapaxes(1, 2) if self.problem.contracted_dim else weights
         weights = weights * (1 if operands.scale is None else operands.scale)
         if self.gathers:
             expected = np.stack([np.concatenate(tokens, 1) @ each for each in weights])
         else:
             expected = np.stack(np.split(sum(map(np.matmul, tokens, weights)), self.ranks, 1))
         assert (results[0].shape, results[0].dtype, len(results)) == (expected.shape, self.dtypes[2], 1 + self.backward)
+        payload = operands.tokens if self.gathers else operands.side_payload
         for gathered in results[1:]:
-            if (np.asarray(gathered) != np.concatenate(operands.tokens if self.gathers else operands.cargo, 1)).any():
+            if (np.asarray(gathered) != np.concatenate(payload, 1)).any():
                 return np.inf
         error = np.abs(np.asarray(results[0], np.float32) - expected).max() / np.abs(expected).max()
         return np.nan_to_num(error, nan=np.inf)
@@ -112,34 +113,34 @@ class Holding(interpreter.Interpreter):
 
 
 class MissingWait(Virtual):
-    def expect(self, counters, cell, signals):
+    def wait(self, counters, counter, signals):
         pass
 
 
 class EarlySignal(Virtual):
-    def deliver(self, counters, host, send, signal):
+    def send_and_signal(self, counters, virtual_rank, send, signal):
         signal()
-        self.chip.hold(counters, host, self.size)
+        self.target.hold(counters, virtual_rank, self.size)
         send()
 
 
 class WrongPeer(Virtual):
-    def reach(self, host, distance, act):
-        super().reach(host, self.size - distance, act)
+    def with_peer(self, virtual_rank, distance, action):
+        super().with_peer(virtual_rank, self.size - distance, action)
 
 
 class DroppedPartialSum(Virtual):
-    def send(self, strip, to, array, index):
-        pl.when(to.rank != 0)(partial(super().send, strip, to, array, index))
+    def send(self, source, to, array, index):
+        pl.when(to.rank != 0)(partial(super().send, source, to, array, index))
 
 
-class LateCargo(Virtual):
-    """No fault. It holds the courier alone, so that partial sums come on time."""
+class LateSidePayload(Virtual):
+    """No fault. It holds the communication warp alone, so that partial sums come on time."""
 
-    def deliver(self, counters, host, send, signal):
-        if "_carry_bundle" in getattr(send, "__qualname__", ""):
-            self.chip.hold(counters, host, self.size, every_time=False)
-        super().deliver(counters, host, send, signal)
+    def send_and_signal(self, counters, virtual_rank, send, signal):
+        if "_send_message" in getattr(send, "__qualname__", ""):
+            self.target.hold(counters, virtual_rank, self.size, every_time=False)
+        super().send_and_signal(counters, virtual_rank, send, signal)
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ class CrowdedHopper(Hopper):
         def late(rank, cluster, make_counters, *refs, **scratch):
             @pl.when(rank == 1)
             def _():
-                make_counters(1).run("nanosleep.u32 1000000;", 0)
+                make_counters(1).run_ptx("nanosleep.u32 1000000;", 0)
 
             body(rank, cluster, make_counters, *refs, **scratch)
 
@@ -173,13 +174,13 @@ ON_A_GPU = [
 
 if __name__ == "__main__":
     for scene in ON_A_GPU:
-        for chip in (Hopper(patience=20), CrowdedHopper(patience=20)):
-            run = jax.jit(partial(kernel.run, scene.product, Virtual(scene.ranks, chip)))
+        for target in (Hopper(timeout=20), CrowdedHopper(timeout=20)):
+            run = jax.jit(partial(kernel.run, scene.problem, Virtual(scene.ranks, target)))
             inputs = [scene.operands(seed) for seed in (0, 5)]  # In turns, so that stale memory is wrong.
             placed = jax.device_put(inputs)
             firsts = [run(each) for each in placed]
             errors = [scene.error(*each) for each in zip(inputs, firsts, strict=True)]
-            print(scene, chip, errors, flush=True)
+            print(scene, target, errors, flush=True)
             assert max(errors) < scene.limit
             for number in range(100):
                 assert all(map(jnp.array_equal, run(placed[number % 2]), firsts[number % 2])), f"run {number} differs"

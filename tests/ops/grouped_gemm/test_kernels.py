@@ -46,12 +46,12 @@ def checking_on_a_cpu(monkeypatch):
     """The self-check takes the CPU for its GPU, and runs the kernels in the interpreter."""
     checked = []
 
-    def require_right(variant, device, require=self_check.require_right.__wrapped__):
+    def require_correct(variant, device, require=self_check.require_correct.__wrapped__):
         checked.append(variant)
         require(variant, device, interpret=True)
 
     monkeypatch.setattr(self_check, "hopper_gpu", lambda: jax.devices()[0])
-    monkeypatch.setattr(self_check, "require_right", require_right)
+    monkeypatch.setattr(self_check, "require_correct", require_correct)
     return checked
 
 
@@ -82,8 +82,8 @@ def test_each_kernel_of_a_step_checks_itself_and_precise_fp8_sums_take_the_16_bi
 @pytest.mark.interpreter
 @pytest.mark.usefixtures("checking_on_a_cpu")
 def test_a_kernel_that_mixes_groups_fails_its_self_check(monkeypatch):
-    is_between = kernels.is_between
-    monkeypatch.setattr(kernels, "is_between", lambda top, shape, start, end: is_between(top, shape, start - 1, end))
+    row_mask = kernels.row_mask
+    monkeypatch.setattr(kernels, "row_mask", lambda top, shape, start, end: row_mask(top, shape, start - 1, end))
     with pytest.raises(RuntimeError, match=r"self-check.*gave \d+ wrong entries.*TE_CGEMM_GROUPED_GEMM=loop"):
         lowered(jnp.float16)
 

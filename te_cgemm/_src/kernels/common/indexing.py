@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-Ref = Any
-LINE = 128  # The bytes in one swizzled line of shared memory.
+Ref = Any  # A Pallas reference, or a view of one.
+IntLike = int | jax.Array
+SWIZZLE_BYTES = 128  # The width of one swizzled row of shared memory.
 
 
-def split(number: Any, size: Any) -> tuple[jax.Array, jax.Array]:
-    """`divmod` without the instructions that negative numbers need."""
-    number, size = jnp.int32(number), jnp.int32(size)
+def div_mod(number: IntLike, size: IntLike) -> tuple[jax.Array, jax.Array]:
+    """Return `divmod(number, size)`, without the instructions that negative numbers need."""
+    number = jnp.int32(number)
+    size = jnp.int32(size)
     return lax.div(number, size), lax.rem(number, size)

@@ -3,7 +3,8 @@
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.core.op import Op
 
-KERNEL, LOOP = "kernel", "loop"
+KERNEL = "kernel"
+LOOP = "loop"
 
 
 class GroupedGemm(Op):

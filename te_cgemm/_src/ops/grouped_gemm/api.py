@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from te_cgemm._src.compat.interception import refuse_a_rule_of_qwix
 from te_cgemm._src.compat.meshes import ambient_mesh
@@ -57,7 +58,8 @@ def grouped_dense(
             "grouped_dense supports neither group_offset nor kernel_fsdp_info. Pass the matrices of this device's "
             "groups, gathered."
         )
-    x, kernel = arguments.floating("x", x), arguments.floating("kernel", kernel)
+    x = arguments.floating("x", x)
+    kernel = arguments.floating("kernel", kernel)
     if x.ndim != 2 or kernel.ndim != 3 or not len(kernel):
         raise ValueError(
             f"x has shape {x.shape} and kernel {kernel.shape}: pass [rows, features] and [groups, features, outputs]."
@@ -65,39 +67,43 @@ def grouped_dense(
     x_dims, kernel_dims = arguments.contraction(contracting_dims, ("x", x.shape), ("kernel", kernel.shape))
     if x_dims != (1,) or kernel_dims == (0,):
         raise ValueError(f"contracting_dims={contracting_dims!r}: pass ((1,), (1,)) or ((1,), (2,)).")
-    bias = arguments.optional_shaped(
-        "bias", bias, (len(kernel), kernel.shape[3 - kernel_dims[0]]), "a row for each group"
-    )
+    contracted = kernel_dims[0]
+    outputs = kernel.shape[3 - contracted]
+    bias = arguments.optional_shaped("bias", bias, (len(kernel), outputs), "a row for each group")
     dtype = jax.dtypes.canonicalize_dtype(preferred_element_type or x.dtype)
     if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
         raise TypeError(f"preferred_element_type is {dtype}: pass bfloat16, float16 or float32.")
     quantizers = require_current_scaling("quantizer_set", quantizer_set)
     gemms = GroupedGemms.for_call(len(x), kernel.shape, x.dtype, precision, bool(quantizers))
-    how = rule.Grouped(gemms, quantizers, kernel_dims[0], dtype)
-    operands, mesh = (x, kernel, bias, _sizes(group_sizes, len(kernel), len(x))), ambient_mesh()
+    plan = rule.GroupedPlan(gemms, quantizers, contracted, dtype)
+    operands = (x, kernel, bias, _checked_sizes(group_sizes, len(kernel), len(x)))
 
     def on_device(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, sizes: jax.Array) -> jax.Array:
-        return rule.run(how, x, kernel, bias, bounds_of(sizes, len(x)))
+        return rule.run(plan, x, kernel, bias, bounds_of(sizes, len(x)))
 
-    if mesh is None or not (plan := MeshPlan(mesh)).mapped_axes:
+    mesh = ambient_mesh()
+    mesh_plan = None if mesh is None else MeshPlan(mesh)
+    if mesh_plan is None or not mesh_plan.mapped_axes:
         return as_dot_result(on_device(*operands))
-    if shared := [axis for axis in mesh.axis_names if axis in plan.mapped_axes and mesh.shape[axis] > 1]:
+    axis_sizes = mesh_plan.mesh.shape
+    repeating_axes = tuple(axis for axis, size in axis_sizes.items() if axis in mesh_plan.mapped_axes and size > 1)
+    if repeating_axes:
         warnings.warn(
-            f"grouped_dense repeats all its work on each device of the axes {tuple(shared)}. Call it inside a "
+            f"grouped_dense repeats all its work on each device of the axes {repeating_axes}. Call it inside a "
             "shard_map over them, or use te_cgemm.moe.",
             stacklevel=2,
         )
-    whole = tuple(Sharded(() if operand is None else ((),) * operand.ndim) for operand in operands)
-    return as_dot_result(on_shards(plan, on_device, whole, REPLICATED)(*operands))
+    unsharded = tuple(Sharded(() if operand is None else ((),) * operand.ndim) for operand in operands)
+    return as_dot_result(on_shards(mesh_plan, on_device, unsharded, REPLICATED)(*operands))
 
 
-def _sizes(given: Any, groups: int, rows: int) -> jax.Array:
+def _checked_sizes(given: ArrayLike, groups: int, rows: int) -> jax.Array:
     sizes = jnp.asarray(given)
     if not jnp.issubdtype(sizes.dtype, jnp.integer):
         raise TypeError(f"group_sizes is of {sizes.dtype}: pass integers.")
     if sizes.shape != (groups,):
         raise ValueError(f"group_sizes has shape {sizes.shape}: pass one for each of the kernel's {groups} groups.")
-    if not any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(given)):
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given)):
         known = np.asarray(given, np.int64)
         if known.min() < 0 or known.sum() > rows:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""A layer's grouped GEMMs, as dispatch asks about them."""
+"""A layer's grouped GEMMs as a call for dispatch, which chooses between the kernels and the loop."""
 
 from dataclasses import dataclass
 from typing import Any

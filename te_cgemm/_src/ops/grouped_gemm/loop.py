@@ -1,57 +1,80 @@
 """The grouped GEMMs for any device and dtype: a loop of plain GEMMs, each on one tile of one group's rows."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.lax import PrecisionLike
+from jax.typing import DTypeLike
 
 from te_cgemm._src.kernels.common.bounds import Term
 
 
-def multiply(x: jax.Array, weights: jax.Array, bounds: jax.Array, contracted: int, dtype: Any, precision: Any) -> Any:
-    def group(index: jax.Array, result: jax.Array) -> jax.Array:
-        def add(result: jax.Array, first: jax.Array, is_own: jax.Array) -> jax.Array:
-            tile, before = (lax.dynamic_slice_in_dim(each, first, len(is_own)) for each in (x, result))
-            product = _dot(tile, weights[index], 1, contracted - 1, precision).astype(dtype)
-            return lax.dynamic_update_slice_in_dim(result, jnp.where(is_own, product, before), first, 0)
+def multiply(
+    x: jax.Array, weights: jax.Array, bounds: jax.Array, contracted: int, dtype: DTypeLike, precision: PrecisionLike
+) -> jax.Array:
+    """Multiply each row of x by its group's matrix, over dim `contracted` of the weights, which is 1 or 2."""
 
-        return _over_tiles(add, result, len(x), bounds, index)
+    def write_group(group: jax.Array, result: jax.Array) -> jax.Array:
+        def write_tile(result: jax.Array, top: jax.Array, mask: jax.Array) -> jax.Array:
+            tile = lax.dynamic_slice_in_dim(x, top, len(mask))
+            previous = lax.dynamic_slice_in_dim(result, top, len(mask))
+            product = _dot(tile, weights[group], 1, contracted - 1, precision).astype(dtype)
+            return lax.dynamic_update_slice_in_dim(result, jnp.where(mask, product, previous), top, 0)
 
-    return lax.fori_loop(0, len(weights), group, jnp.zeros((len(x), weights.shape[3 - contracted]), dtype))
+        return _fold_tiles(write_tile, result, len(x), bounds, group)
+
+    return lax.fori_loop(0, len(weights), write_group, jnp.zeros((len(x), weights.shape[3 - contracted]), dtype))
 
 
-def outer(terms: Sequence[Term], dtype: Any, precision: Any) -> jax.Array:
-    left, right, bounds = terms[0]
+def outer(terms: Sequence[Term], dtype: DTypeLike, precision: PrecisionLike) -> jax.Array:
+    """Return [groups, m, n]: for each group, the sum over all terms of `lhs.T @ rhs` on that group's rows."""
+    first_lhs, first_rhs, first_bounds = terms[0]
+    accumulator_dtype = jnp.promote_types(first_lhs.dtype, jnp.float32)
 
-    def group(index: jax.Array) -> jax.Array:
-        total = jnp.zeros((left.shape[1], right.shape[1]), jnp.promote_types(left.dtype, jnp.float32))
-        for *operands, bounds in terms:
+    def add_tile(lhs: jax.Array, rhs: jax.Array, total: jax.Array, top: jax.Array, mask: jax.Array) -> jax.Array:
+        lhs_tile = jnp.where(mask, lax.dynamic_slice_in_dim(lhs, top, len(mask)), 0)
+        rhs_tile = jnp.where(mask, lax.dynamic_slice_in_dim(rhs, top, len(mask)), 0)
+        return total + _dot(lhs_tile, rhs_tile, 0, 0, precision)
 
-            def add(total: jax.Array, first: jax.Array, is_own: jax.Array, operands: Any = operands) -> jax.Array:
-                a, b = (jnp.where(is_own, lax.dynamic_slice_in_dim(each, first, len(is_own)), 0) for each in operands)
-                return total + _dot(a, b, 0, 0, precision)
-
-            total = _over_tiles(add, total, len(operands[0]), bounds, index)
+    def sum_group(group: jax.Array) -> jax.Array:
+        total = jnp.zeros((first_lhs.shape[1], first_rhs.shape[1]), accumulator_dtype)
+        for lhs, rhs, bounds in terms:
+            total = _fold_tiles(partial(add_tile, lhs, rhs), total, len(lhs), bounds, group)
         return total.astype(dtype)
 
-    return lax.map(group, jnp.arange(len(bounds) - 1))
+    return lax.map(sum_group, jnp.arange(len(first_bounds) - 1))
 
 
-def _over_tiles(add: Any, total: jax.Array, rows: int, bounds: jax.Array, group: jax.Array) -> jax.Array:
-    """A tile is half an even group, so the tiles never hold more than half as many rows again as there are."""
-    height, start, end = math.ceil(rows / (len(bounds) - 1) / 2), bounds[group], bounds[group + 1]
+def _fold_tiles(
+    update: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
+    carry: jax.Array,
+    rows: int,
+    bounds: jax.Array,
+    group: jax.Array,
+) -> jax.Array:
+    """Apply `update(carry, top, mask)` for each tile of a group's rows.
 
-    def tile(number: jax.Array, total: jax.Array) -> jax.Array:
-        wanted = start + number * height
-        first = jnp.minimum(wanted, rows - height)
-        places = first + jnp.arange(height, dtype=jnp.int32)[:, None]
-        return add(total, first, (places >= wanted) & (places < end))
+    `top` is the tile's first row, and `mask` selects its rows that are in the group and in no earlier tile. A tile is
+    half an even group, so all tiles together never hold more than about 1.5 times `rows`.
+    """
+    groups = len(bounds) - 1
+    height = math.ceil(rows / groups / 2)
+    start = bounds[group]
+    end = bounds[group + 1]
 
-    return lax.fori_loop(jnp.int32(0), (end - start + height - 1) // height, tile, total)
+    def step(number: jax.Array, carry: jax.Array) -> jax.Array:
+        first_new_row = start + number * height
+        top = jnp.minimum(first_new_row, rows - height)  # A tile that would pass the last row moves back.
+        indices = top + jnp.arange(height, dtype=jnp.int32)[:, None]
+        return update(carry, top, (indices >= first_new_row) & (indices < end))
+
+    return lax.fori_loop(jnp.int32(0), (end - start + height - 1) // height, step, carry)
 
 
-def _dot(a: jax.Array, b: jax.Array, a_dim: int, b_dim: int, precision: Any) -> jax.Array:
-    return lax.dot_general(a, b, (((a_dim,), (b_dim,)), ((), ())), precision, jnp.promote_types(a.dtype, jnp.float32))
+def _dot(lhs: jax.Array, rhs: jax.Array, lhs_dim: int, rhs_dim: int, precision: PrecisionLike) -> jax.Array:
+    dims = (((lhs_dim,), (rhs_dim,)), ((), ()))
+    return lax.dot_general(lhs, rhs, dims, precision, jnp.promote_types(lhs.dtype, jnp.float32))

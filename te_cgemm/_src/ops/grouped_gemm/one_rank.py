@@ -1,4 +1,4 @@
-"""Grouped GEMMs under random routing, beside one library GEMM each of the same arithmetic."""
+"""A benchmark of grouped GEMMs under random routing, each beside a library GEMM that has the same FLOPs."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -60,5 +60,5 @@ class GroupedShare:
         return results
 
 
-def _on_one_device() -> contextlib.AbstractContextManager[Any]:
+def _on_one_device() -> contextlib.AbstractContextManager[object]:
     return jax.set_mesh(Mesh(jax.local_devices()[:1], "one"))

@@ -1,9 +1,10 @@
 """An operand of a grouped GEMM, as it is or in FP8 with current scaling."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.fp8.limits import require_device
@@ -14,11 +15,11 @@ from te_cgemm._src.fp8.sets import QuantizerSet, require_set
 
 class Operand(NamedTuple):
     values: jax.Array
-    scale: jax.Array | None = None  # What they were multiplied by: one number, or for weights one for each group.
+    scale: jax.Array | None = None  # What FP8 values were multiplied by. Weights have one for each group.
 
 
 def of_rows(quantizer: Quantizer | None, rows: jax.Array, travels: bool = False) -> Operand:
-    """Rows that will travel have the same scale on all devices."""
+    """Quantize rows with one scale. With `travels` they will be sent on, so all devices use the same scale."""
     if quantizer is None:
         return Operand(rows)
     amax = Amax.of(rows).finite
@@ -27,24 +28,27 @@ def of_rows(quantizer: Quantizer | None, rows: jax.Array, travels: bool = False)
 
 
 def of_weights(quantizer: Quantizer | None, weights: jax.Array) -> Operand:
+    """Quantize weights with a scale for each group."""
     if quantizer is None:
         return Operand(weights)
     scale = quantizer.scale_for(Amax.of(weights, (1, 2)).finite)
     return Operand(quantizer.cast(weights, scale[:, None, None]), scale)
 
 
-def widened(rows: Operand, dtype: Any) -> jax.Array:
-    return (rows.values if rows.scale is None else rows.values.astype(jnp.float32) / rows.scale).astype(dtype)
+def dequantized(rows: Operand, dtype: DTypeLike) -> jax.Array:
+    if rows.scale is None:
+        return rows.values.astype(dtype)
+    return (rows.values.astype(jnp.float32) / rows.scale).astype(dtype)
 
 
-def require_current_scaling(argument: str, value: Any) -> QuantizerSet:
+def require_current_scaling(argument: str, value: object) -> QuantizerSet:
     """Return a user's quantizer set, if a grouped GEMM can use it."""
     quantizers = require_set(argument, value)
-    for each in quantizers.all() if quantizers else ():
-        if not isinstance(each.recipe, Float8CurrentScaling):
+    for quantizer in quantizers.all() if quantizers else ():
+        if not isinstance(quantizer.recipe, Float8CurrentScaling):
             raise NotImplementedError(
-                f"{argument} is for {type(each.recipe).__name__}, which grouped GEMMs lack. Use Float8CurrentScaling "
-                "for this layer, or turn FP8 off for it."
+                f"{argument} is for {type(quantizer.recipe).__name__}, which grouped GEMMs lack. Use "
+                "Float8CurrentScaling for this layer, or turn FP8 off for it."
             )
     require_device(quantizers, ambient_mesh())
     return quantizers

@@ -2,69 +2,85 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from te_cgemm._src.compat.variance import vary_over, varying_axes
+from te_cgemm._src.fp8.quantizer import Quantizer
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.kernels.common.bounds import for_each_row
 from te_cgemm._src.ops.grouped_gemm.gemms import GroupedGemms, Load
 from te_cgemm._src.ops.grouped_gemm.operands import Operand, of_rows, of_weights
 
+_Saved = tuple[jax.Array, Operand, jax.Array | None, jax.Array]  # x, the weights, the bias and the bounds.
+
 
 @dataclass(frozen=True)
-class Grouped:
-    products: GroupedGemms
-    quantizers: QuantizerSet  # Those of current scaling, which hold no state.
-    contracted: int
-    dtype: Any
+class GroupedPlan:
+    """The static part of a call of `grouped_dense`."""
+
+    gemms: GroupedGemms
+    quantizers: QuantizerSet  # They use current scaling, so they hold no state.
+    contracted: int  # The contracted dim of the weights, 1 or 2.
+    dtype: DTypeLike  # The result's.
 
 
 @partial(jax.jit, static_argnums=0)
-def run(how: Grouped, x: jax.Array, weights: jax.Array, bias: jax.Array | None, bounds: jax.Array) -> jax.Array:
+def run(plan: GroupedPlan, x: jax.Array, weights: jax.Array, bias: jax.Array | None, bounds: jax.Array) -> jax.Array:
     operands = x, weights.astype(x.dtype), bias, bounds
     varying = frozenset().union(*map(varying_axes, jax.tree.leaves(operands)))
-    return _dense(how, *jax.tree.map(partial(vary_over, axes=varying), operands))
+    return _dense(plan, *jax.tree.map(partial(vary_over, axes=varying), operands))
 
 
 def with_bias(y: jax.Array, bias: jax.Array | None, bounds: jax.Array) -> jax.Array:
+    """Add its group's bias to each row."""
     if bias is None:
         return y
-    return (y + for_each_row(bias, bounds, len(y)).astype(jnp.promote_types(y.dtype, jnp.float32))).astype(y.dtype)
+    accumulator_dtype = jnp.promote_types(y.dtype, jnp.float32)
+    return (y + for_each_row(bias, bounds, len(y)).astype(accumulator_dtype)).astype(y.dtype)
 
 
 def bias_gradient(dy: jax.Array, bounds: jax.Array) -> jax.Array:
-    """As a product with each group's row of ones, because a scatter would add in an order that changes."""
-    places, wide = jnp.arange(len(dy))[None], jnp.promote_types(dy.dtype, jnp.float32)
-    is_own = ((bounds[:-1, None] <= places) & (places < bounds[1:, None])).astype(dy.dtype)
-    return jnp.dot(is_own, _without_padding(dy, bounds), precision="highest", preferred_element_type=wide)
+    """Sum each group's rows. This is a GEMM with a mask, because a scatter would add in an order that changes."""
+    accumulator_dtype = jnp.promote_types(dy.dtype, jnp.float32)
+    rows = jnp.arange(len(dy))[None]
+    in_group = ((bounds[:-1, None] <= rows) & (rows < bounds[1:, None])).astype(dy.dtype)
+    return jnp.dot(in_group, _zero_padding(dy, bounds), precision="highest", preferred_element_type=accumulator_dtype)
 
 
-def _without_padding(rows: jax.Array, bounds: jax.Array) -> jax.Array:
+def _zero_padding(rows: jax.Array, bounds: jax.Array) -> jax.Array:
     return jnp.where(jnp.arange(len(rows))[:, None] < bounds[-1], rows, 0)
 
 
-def _quantized(quantizer: Any, rows: jax.Array, bounds: jax.Array) -> Operand:
-    return of_rows(quantizer, rows if quantizer is None else _without_padding(rows, bounds))
+def _quantized(quantizer: Quantizer | None, rows: jax.Array, bounds: jax.Array) -> Operand:
+    if quantizer is None:
+        return Operand(rows)
+    return of_rows(quantizer, _zero_padding(rows, bounds))  # The padding must not set the scale.
 
 
-def _forward(how: Grouped, x: jax.Array, weights: jax.Array, bias: Any, bounds: jax.Array) -> tuple[jax.Array, Any]:
-    operands = _quantized(how.quantizers.x, x, bounds), of_weights(how.quantizers.kernel, weights)
-    y = how.products.multiply(*operands, bounds, how.contracted, how.dtype, Load.even(len(x), len(weights)))
-    return with_bias(y, bias, bounds), (x, operands[1], bias, bounds)
+def _forward(
+    plan: GroupedPlan, x: jax.Array, weights: jax.Array, bias: jax.Array | None, bounds: jax.Array
+) -> tuple[jax.Array, _Saved]:
+    x_operand = _quantized(plan.quantizers.x, x, bounds)
+    weights_operand = of_weights(plan.quantizers.kernel, weights)
+    load = Load.even(len(x), len(weights))
+    y = plan.gemms.multiply(x_operand, weights_operand, bounds, plan.contracted, plan.dtype, load)
+    return with_bias(y, bias, bounds), (x, weights_operand, bias, bounds)
 
 
-def _backward(how: Grouped, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+def _backward(plan: GroupedPlan, saved: _Saved, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
     x, weights, bias, bounds = saved
-    dy, load = cotangent.astype(x.dtype), Load.even(len(x), len(weights.values))
-    rows = _quantized(how.quantizers.dgrad, dy, bounds)
-    dx = how.products.multiply(rows, weights, bounds, 3 - how.contracted, x.dtype, load)
-    left, right = (x, dy) if how.contracted == 1 else (dy, x)
-    d_weights = how.products.outer([(Operand(left), Operand(right), bounds)], x.dtype, load)
-    return dx, d_weights, None if bias is None else bias_gradient(cotangent, bounds).astype(bias.dtype), None
+    load = Load.even(len(x), len(weights.values))
+    dy = cotangent.astype(x.dtype)
+    dy_operand = _quantized(plan.quantizers.dgrad, dy, bounds)
+    dgrad = plan.gemms.multiply(dy_operand, weights, bounds, 3 - plan.contracted, x.dtype, load)
+    lhs, rhs = (x, dy) if plan.contracted == 1 else (dy, x)
+    wgrad = plan.gemms.outer([(Operand(lhs), Operand(rhs), bounds)], x.dtype, load)
+    dbias = None if bias is None else bias_gradient(cotangent, bounds).astype(bias.dtype)
+    return dgrad, wgrad, dbias, None
 
 
-_dense = jax.custom_vjp(lambda how, x, weights, bias, bounds: _forward(how, x, weights, bias, bounds)[0], (0,))
+_dense = jax.custom_vjp(lambda plan, x, weights, bias, bounds: _forward(plan, x, weights, bias, bounds)[0], (0,))
 _dense.defvjp(_forward, _backward)

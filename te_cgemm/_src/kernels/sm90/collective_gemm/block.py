@@ -1,125 +1,153 @@
-"""What the warps of one block share: its arrays, buffers, barriers and counters, and the list of its tiles."""
+"""What the warps of one thread block share: its arrays, buffers, barriers and counters, and the list of its tiles."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from te_cgemm._src.kernels.common.indexing import Ref, split
-from te_cgemm._src.kernels.sm90.collective_gemm.chip import Buffers, Counters
-from te_cgemm._src.kernels.sm90.collective_gemm.peers import LINK_CELLS, Destination, Peers
+from te_cgemm._src.kernels.common.indexing import IntLike, Ref, div_mod
+from te_cgemm._src.kernels.sm90.collective_gemm.peers import LINK_COUNTERS, Destination, Peers
 from te_cgemm._src.kernels.sm90.collective_gemm.problem import Problem
-from te_cgemm._src.kernels.sm90.collective_gemm.tiling import FEATURES, MULTIPLIERS, Tile, Tiling
+from te_cgemm._src.kernels.sm90.collective_gemm.target import Counters, SmemViews
+from te_cgemm._src.kernels.sm90.collective_gemm.tiling import BLOCK_FEATURES, Tile, Tiling
 
-NEXT_TILE, NEXT_BUNDLE, _FIRST_TABLE = range(LINK_CELLS, LINK_CELLS + 3)
-Following = Callable[[], jax.Array]
+# Indices among a rank's counters. The first two hand out work.
+NEXT_TILE = LINK_COUNTERS
+NEXT_MESSAGE = NEXT_TILE + 1
+_FIRST_TABLE = NEXT_MESSAGE + 1
+
+NextTile = Callable[[], jax.Array]  # Waits for the number of the cluster's next tile.
+TileBody = Callable[[Tile, jax.Array, NextTile], jax.Array]
 
 
 class Barriers(NamedTuple):
-    filled: Any  # A stage holds operands.
-    emptied: Any  # Every multiplier of the cluster is done with it.
-    offered: Any  # A piece's slot is free, or holds a peer's partial sum.
-    returned: Any  # The multipliers have written or read it.
-    bagged: Any  # A parcel of tokens is ready to leave.
+    full_barrier: Ref  # A stage holds operands.
+    empty_barrier: Ref  # Every consumer of the cluster is done with that stage.
+    slot_ready_barrier: Ref  # An epilogue slot is free, or holds a peer's partial sum.
+    slot_done_barrier: Ref  # The consumers have written or read that slot.
+    packet_barrier: Ref  # A packet is in the send buffer.
 
 
 @dataclass(frozen=True)
-class Cells:
-    """Where each of a rank's counters lies."""
+class CounterLayout:
+    """The index of each of a rank's counters. They lie in four tables, one after another."""
 
     tiling: Tiling
     clusters: int
 
-    def first_tile(self, cluster: Any) -> Any:
+    def first_tile(self, cluster: IntLike) -> IntLike:
+        """Return the counter that holds one more than the number of the cluster's first tile."""
         return _FIRST_TABLE + cluster
 
-    def tile_after(self, number: Any) -> Any:
+    def tile_after(self, number: IntLike) -> IntLike:
+        """Return the counter that holds one more than the number of the tile that the same cluster takes next."""
         return self.first_tile(self.clusters) + number
 
-    def bundles(self, distance: Any, row: Any) -> Any:
-        """Counts those that have come from the rank `distance` places on."""
+    def messages(self, distance: IntLike, row: IntLike) -> IntLike:
+        """Return the counter of the messages for a row of tiles that have come from the rank `distance` places on."""
         return self.tile_after(self.tiling.count) + distance * self.tiling.tile_rows + row
 
-    def partials(self, tile: Tile, block: Any) -> Any:
+    def partial_sums(self, tile: Tile, block: IntLike) -> IntLike:
+        """Return the counter of the peers whose partial sums have come, for one block's part of a tile."""
         position = tile.row * self.tiling.tile_columns + tile.column
-        return self.bundles(self.tiling.ranks, 0) + position * self.tiling.tiles.blocks + block
+        return self.messages(self.tiling.ranks, 0) + position * self.tiling.tiles.blocks + block
 
     @property
     def count(self) -> int:
-        return self.bundles(self.tiling.ranks, 0) + self.tiling.tiles_in_chunk * self.tiling.tiles.blocks
+        return int(self.messages(self.tiling.ranks, 0)) + self.tiling.tiles_in_chunk * self.tiling.tiles.blocks
 
 
 @dataclass(frozen=True)
-class Block:
-    """Arrays of tokens are [chunk, rows, features]. Their chunks are in the order host, outer, rank."""
+class BlockContext:
+    """One thread block's view of the kernel.
 
-    product: Problem
+    Arrays of tokens are [chunk, rows, features]. Their chunks are ordered by virtual rank, then outer index, then rank.
+    """
+
+    problem: Problem
     peers: Peers
     tiling: Tiling
-    cells: Cells
-    host: Any
-    cluster: Any
+    layout: CounterLayout
+    virtual_rank: jax.Array  # Which of the launch's ranks this block works for. It is 0 unless the peers are virtual.
+    cluster: jax.Array
     counters: Counters
-    arrays: dict[str, Ref]
-    shared: dict[str, Buffers]
+    gmem: dict[str, Ref]
+    smem: dict[str, SmemViews]
     barriers: Barriers
-    bag: Ref = None  # The courier's slots, if there is one.
+    send_buffer: Ref | None  # None if the kernel gathers nothing.
 
-    def cell(self, cell: Any, host: Any = None) -> Any:
-        return (self.host if host is None else host) * self.cells.count + cell
+    def counter(self, index: IntLike, virtual_rank: IntLike | None = None) -> IntLike:
+        """Return where a rank's counter lies among those of the whole launch. The default is this block's rank."""
+        if virtual_rank is None:
+            virtual_rank = self.virtual_rank
+        return virtual_rank * self.layout.count + index
 
-    def chunk(self, host: Any, outer: Any, count: int = 1, index: Any = 0) -> Any:
-        return (host * self.tiling.outer + outer) * count + index
+    def chunk(self, virtual_rank: IntLike, outer: IntLike, count: int = 1, index: IntLike = 0) -> IntLike:
+        """Return a chunk's place in an array that has `count` chunks for each outer index."""
+        return (virtual_rank * self.tiling.outer + outer) * count + index
 
-    def rank_after(self, rank: Any, distance: Any) -> jax.Array:
-        return split(rank + distance, self.tiling.ranks)[1]
+    def rank_after(self, rank: IntLike, distance: IntLike) -> jax.Array:
+        return div_mod(rank + distance, self.tiling.ranks)[1]
 
-    def owners_chunk(self, tile: Tile) -> Any:
-        """Where a tile's tokens lie in an array that has those of all ranks."""
-        owner = self.rank_after(self.peers.rank(self.host), tile.distance)
-        return self.chunk(self.host, self.tiling.tokens_of(tile.row)[0], self.tiling.ranks, owner)
+    def owners_chunk(self, tile: Tile) -> IntLike:
+        """Return where a tile's tokens lie in an array that has the tokens of all ranks."""
+        owner = self.rank_after(self.peers.rank(self.virtual_rank), tile.distance)
+        outer, _ = self.tiling.tokens_of(tile.row)
+        return self.chunk(self.virtual_rank, outer, self.tiling.ranks, owner)
 
     def first_feature(self, tile: Tile) -> jax.Array:
-        return tile.column * self.tiling.tile_features + lax.axis_index("block") * (MULTIPLIERS * FEATURES)
+        return tile.column * self.tiling.tile_features + lax.axis_index("block") * BLOCK_FEATURES
 
-    def partial_sums(self, tile: Tile) -> Any:
-        """How many to add to a tile. Each piece takes a turn in a slot for each of them, and one more to leave."""
-        return 0 if self.tiling.gathers else jnp.where(tile.distance == 0, self.tiling.ranks - 1, 0)
+    def partial_sum_count(self, tile: Tile) -> IntLike:
+        """Return how many of the peers' partial sums are added to a tile."""
+        if self.tiling.gathers:
+            return 0
+        return jnp.where(tile.distance == 0, self.tiling.ranks - 1, 0)
 
-    def each_tile(self, visit: Callable[[Tile, jax.Array, Following], jax.Array], claims: bool = False) -> jax.Array:
-        """Follow the cluster's tiles, which the first block's loader `claims` and lists for the other warps.
+    def for_each_tile(self, body: TileBody, claims: bool = False) -> jax.Array:
+        """Call `body(tile, steps_done, next_tile)` for each of the cluster's tiles, and return their total of k steps.
 
-        `visit(tile, steps, following)` is given the steps of all earlier tiles, and returns `following()`.
+        `steps_done` counts the k steps of all earlier tiles, and `body` must return `next_tile()`. Only the producer
+        `claims`: that of the cluster's first block takes each tile, and publishes its number for all other warps.
         """
 
-        def listed_at(cell: Any) -> jax.Array:
-            @pl.when(claims and lax.axis_index("block") == 0)
+        def tile_listed_at(index: IntLike) -> jax.Array:
             def claim() -> None:
-                self.counters.post(self.cell(cell), self.counters.take(self.cell(NEXT_TILE)) + 1)
+                entry = self.counter(index)
+                number = self.counters.fetch_increment(self.counter(NEXT_TILE))
+                self.counters.publish(entry, number + 1)  # Zero means that nothing is published yet.
 
-            return self.counters.wait(self.cell(cell), 1, for_data=False) - 1
+            if claims:
+                pl.when(lax.axis_index("block") == 0)(claim)
+            return self.counters.wait(self.counter(index), 1, for_data=False) - 1
 
         def advance(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            number, steps = state
-            following = partial(listed_at, self.cells.tile_after(number))
-            return visit(self.tiling.tile(number, self.cells.clusters), steps, following), steps + self.tiling.steps
+            number, steps_done = state
+            next_tile = partial(tile_listed_at, self.layout.tile_after(number))
+            next_number = body(self.tiling.tile(number, self.layout.clusters), steps_done, next_tile)
+            return next_number, steps_done + self.tiling.k_steps
 
-        start = listed_at(self.cells.first_tile(self.cluster)), jnp.int32(0)
-        return lax.while_loop(lambda state: state[0] < self.tiling.count, advance, start)[1]
+        first_number = tile_listed_at(self.layout.first_tile(self.cluster))
+        _, steps = lax.while_loop(lambda state: state[0] < self.tiling.count, advance, (first_number, jnp.int32(0)))
+        return steps
 
-    def deliver(self, distance: jax.Array, cell: Any, sent_bytes: int, send: Callable[[], None]) -> None:
-        """Call `send`, and raise this counter of the rank `distance` places on, unless that is this rank."""
+    def send_and_signal(self, distance: jax.Array, index: IntLike, sent_bytes: int, send: Callable[[], None]) -> None:
+        """Call `send`, and then increment a counter of the rank `distance` places on, unless that is this rank."""
+        is_peer = distance > 0
 
-        def announce(to: Destination) -> None:
-            self.peers.announce(self.counters, to, self.cell(cell, to.host), sent_bytes)
+        def signal_peer(to: Destination) -> None:
+            self.peers.signal(self.counters, to, self.counter(index, to.virtual_rank), sent_bytes)
 
-        signal = partial(pl.when(distance > 0), lambda: self.peers.reach(self.host, distance, announce))
-        self.peers.deliver(self.counters, self.host, send, signal)
+        def signal() -> None:
+            pl.when(is_peer)(lambda: self.peers.with_peer(self.virtual_rank, distance, signal_peer))
 
-    def expect_bundles(self, distance: jax.Array, row: jax.Array) -> None:
-        self.peers.expect(self.counters, self.cell(self.cells.bundles(distance, row)), self.tiling.bundles_in_row)
+        self.peers.send_and_signal(self.counters, self.virtual_rank, send, signal)
+
+    def wait_for_messages(self, distance: jax.Array, row: jax.Array) -> None:
+        """Wait until the tokens of a row of tiles have come from the rank `distance` places on."""
+        self.peers.wait(self.counters, self.counter(self.layout.messages(distance, row)), self.tiling.messages_in_row)

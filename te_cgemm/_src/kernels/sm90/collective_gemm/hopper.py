@@ -1,4 +1,4 @@
-"""A Hopper GPU as a chip: counters in global memory, and buffers with two views."""
+"""A Hopper GPU as the kernel's target. Its counters lie in global memory, and are accessed by inline PTX."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,24 +10,26 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from te_cgemm._src.kernels.common.indexing import LINE, Ref, split
-from te_cgemm._src.kernels.sm90.collective_gemm.chip import Buffers, Chip, Counters
-from te_cgemm._src.kernels.sm90.collective_gemm.tiling import MULTIPLIERS, SMS
+from te_cgemm._src.kernels.common.indexing import SWIZZLE_BYTES, IntLike, Ref, div_mod
+from te_cgemm._src.kernels.sm90.collective_gemm.target import Counters, DeviceId, KernelTarget, SmemViews
+from te_cgemm._src.kernels.sm90.collective_gemm.tiling import SMS
+from te_cgemm._src.kernels.sm90.warpgroups import CONSUMERS
 
 
 @dataclass(frozen=True)
-class Hopper(Chip):
+class Hopper(KernelTarget):
     def clusters(self, ranks: int, blocks: int) -> int:
         return SMS // (ranks * blocks)
 
     def launch(self, body: Callable[..., None], ranks: int, blocks: int, **types: Any) -> Callable[..., Any]:
-        def te_cgemm_fused(*refs: Ref, **scratch: Any) -> None:
-            # Blocks start in order, so taking turns gives every rank some of the SMs that are free.
-            cluster, rank = split(lax.axis_index("cluster"), ranks)
-            body(rank, cluster, self._counters, *refs, **scratch)
+        def te_cgemm_fused(*refs: Ref, **scratch: Ref) -> None:
+            # Blocks start in order, so interleaving the ranks gives each of them some of the SMs that are free.
+            cluster, virtual_rank = div_mod(lax.axis_index("cluster"), ranks)
+            body(virtual_rank, cluster, self._make_counters, *refs, **scratch)
 
         return plgpu.kernel(
             te_cgemm_fused,
@@ -35,81 +37,88 @@ class Hopper(Chip):
             grid_names=("cluster",),
             cluster=(blocks,),
             cluster_names=("block",),
-            num_threads=MULTIPLIERS + 1,
+            num_threads=CONSUMERS + 1,
             thread_name="warpgroup",
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
             **types,
         )
 
-    def buffer_type(self, count: int, rows: int, columns: int, dtype: Any) -> Any:
-        """The same bytes twice. A copy into a tiled buffer would need arrays that the tiling divides."""
-        width, swizzle = LINE // jnp.dtype(dtype).itemsize, plgpu.SwizzleTransform(LINE)  # type: ignore[abstract]
-        tiling = plgpu.TilingTransform((8 if columns == width else rows, width))  # type: ignore[abstract]
+    def smem_type(self, count: int, rows: int, columns: int, dtype: DTypeLike) -> Any:
+        """Return two aliases of the same bytes. TMA into the tiled one would need arrays that the tiling divides."""
+        box_width = SWIZZLE_BYTES // jnp.dtype(dtype).itemsize
+        swizzle = plgpu.SwizzleTransform(SWIZZLE_BYTES)  # type: ignore[abstract]
+        tiling = plgpu.TilingTransform((8 if columns == box_width else rows, box_width))  # type: ignore[abstract]
         return plgpu.RefUnion(
             plgpu.SMEM((count, rows, columns), dtype, transforms=(tiling, swizzle)),
-            plgpu.SMEM((count, columns // width, rows, width), dtype, transforms=(swizzle,)),
+            plgpu.SMEM((count, columns // box_width, rows, box_width), dtype, transforms=(swizzle,)),
         )
 
-    def buffers(self, scratch: Any) -> Buffers:
-        matrices, strips = scratch
-        return Buffers(lambda index: matrices.at[index], lambda index, strip: strips.at[index, strip])
+    def smem_views(self, scratch: Ref) -> SmemViews:
+        matrices, boxes = scratch
+        return SmemViews(matrix=lambda index: matrices.at[index], box=lambda index, box: boxes.at[index, box])
 
-    def _counters(self, count: int) -> Counters:
-        return GlobalCounters(pl.get_global(plgpu.SemaphoreType.REGULAR((count,))), round(self.patience * 1e9))
+    def _make_counters(self, count: int) -> Counters:
+        return GlobalCounters(pl.get_global(plgpu.SemaphoreType.REGULAR((count,))), round(self.timeout * 1e9))
 
 
 @dataclass(frozen=True)
 class GlobalCounters(Counters):
-    cells: Ref
-    patience_ns: int
+    semaphores: Ref
+    timeout_ns: int
 
-    def take(self, cell: Any) -> jax.Array:
-        return self.run("@first atom.relaxed.gpu.global.add.u32 $0, [$1], 1;", cell, share=True)
+    def fetch_increment(self, counter: IntLike) -> jax.Array:
+        return self.run_ptx("@first atom.relaxed.gpu.global.add.u32 $0, [$1], 1;", counter, broadcast=True)
 
-    def post(self, cell: Any, value: jax.Array) -> None:
-        self.run("@first st.relaxed.gpu.global.u32 [$1], $2;", cell, value)
+    def publish(self, counter: IntLike, value: jax.Array) -> None:
+        self.run_ptx("@first st.relaxed.gpu.global.u32 [$1], $2;", counter, value)
 
-    def signal(self, cell: Any, device: Any = None) -> None:
+    def signal(self, counter: IntLike, device: DeviceId | None = None) -> None:
         plgpu.wait_smem_to_gmem(0)
         # The copies ran in the async proxy, which a release alone does not order.
-        self.run("fence.proxy.async; @first red.release.sys.global.add.u32 [$1], 1;", cell, device=device)
+        self.run_ptx("fence.proxy.async; @first red.release.sys.global.add.u32 [$1], 1;", counter, device=device)
 
-    def wait(self, cell: Any, least: Any, for_data: bool = True) -> jax.Array:
-        return self.run(
+    def wait(self, counter: IntLike, minimum: IntLike, for_data: bool = True) -> jax.Array:
+        ordering = "acquire.sys" if for_data else "relaxed.gpu"
+        fence = "fence.proxy.async;" if for_data else ""
+        return self.run_ptx(
             f"""{{ .reg .u64 began, waited; .reg .pred go;
             mov.u64 began, %globaltimer;
-            POLL: ld.{"acquire.sys" if for_data else "relaxed.gpu"}.global.u32 $0, [$1];
+            POLL: ld.{ordering}.global.u32 $0, [$1];
             setp.ge.s32 go, $0, $2; @go bra READY;
             nanosleep.u32 32; mov.u64 waited, %globaltimer; sub.u64 waited, waited, began;
-            setp.lt.s64 go, waited, {self.patience_ns}; @go bra POLL;
+            setp.lt.s64 go, waited, {self.timeout_ns}; @go bra POLL;
             trap;
-            READY: {"fence.proxy.async;" * for_data} }}""",
-            cell,
-            least,
+            READY: {fence} }}""",
+            counter,
+            minimum,
         )
 
-    def run(self, text: str, cell: Any, *values: Any, share: bool = False, device: Any = None) -> jax.Array:
-        """PTX with the result in $0, the cell's address in $1 and then the values. `first` holds on one lane, whose
-        result all get if they `share`."""
-        ending = "shfl.sync.idx.b32 $0, $0, 0, 31, -1;" if share else "bar.warp.sync -1;"
-        text = f"{{ .reg .pred first; mov.u32 $0, %laneid; setp.eq.u32 first, $0, 0;\n{text}\n{ending} }}"
-        cells = self.cells if device is None else plgpu.remote_ref(self.cells, device)
-        return _inline(text, cells, [jnp.int32(each) for each in (cell, *values)])
+    def run_ptx(
+        self, ptx: str, counter: IntLike, *values: IntLike, broadcast: bool = False, device: DeviceId | None = None
+    ) -> jax.Array:
+        """Run PTX that has its result in $0, the counter's address in $1, and the values from $2 on.
+
+        The predicate `first` holds on lane 0 alone. With `broadcast`, all lanes get that lane's result.
+        """
+        ending = "shfl.sync.idx.b32 $0, $0, 0, 31, -1;" if broadcast else "bar.warp.sync -1;"
+        ptx = f"{{ .reg .pred first; mov.u32 $0, %laneid; setp.eq.u32 first, $0, 0;\n{ptx}\n{ending} }}"
+        semaphores = self.semaphores if device is None else plgpu.remote_ref(self.semaphores, device)
+        return _inline_ptx(ptx, semaphores, [jnp.int32(scalar) for scalar in (counter, *values)])
 
 
-def _inline(text: str, cells: Ref, scalars: Sequence[jax.Array]) -> jax.Array:
+def _inline_ptx(ptx: str, semaphores: Ref, scalars: Sequence[jax.Array]) -> jax.Array:
     splat = plgpu.Layout.WG_SPLAT(())
 
     @plgpu.inline_mgpu(
         arg_types=(plgpu.RefType(), *[splat] * len(scalars)),
         return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), layout=splat),
     )
-    def instruction(_: Any, cells: Any, *arrays: Any) -> Any:
-        index, *values = (each.registers.item() for each in arrays)
+    def instruction(_context: object, memref: ir.Value, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        index, *values = (array.registers.item() for array in arrays)
         i32 = ir.IntegerType.get_signless(32)
-        address = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(cells), [index], i32)
+        address = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [index], i32)
         constraints = f"=&r,l{',r' * len(values)},~{{memory}}"
-        result = llvm.inline_asm(i32, [address, *values], text, constraints, has_side_effects=True)
+        result: Any = llvm.inline_asm(i32, [address, *values], ptx, constraints, has_side_effects=True)
         return mgpu.FragmentedArray.splat(result, (), is_signed=True)
 
-    return instruction(cells, *scalars)
+    return instruction(semaphores, *scalars)

@@ -1,7 +1,7 @@
-"""Pallas's GPU interpreter as a chip, so that a CPU runs the kernel's whole protocol.
+"""Pallas's GPU interpreter as the kernel's target, so that a CPU runs the whole protocol.
 
-It has no semaphores, and runs one cluster at a time with a thread for each warp. So here all ranks lie in one cluster,
-and the counters are Python's.
+The interpreter has no semaphores, and runs one cluster at a time with a thread for each warp. So here all ranks lie in
+one cluster, and the counters are Python integers.
 """
 
 import queue
@@ -18,26 +18,30 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
-from te_cgemm._src.kernels.common.indexing import LINE, Ref
+from te_cgemm._src.kernels.common.indexing import SWIZZLE_BYTES, IntLike, Ref
 from te_cgemm._src.kernels.sm90.collective_gemm import kernel
-from te_cgemm._src.kernels.sm90.collective_gemm.chip import Buffers, Chip, Counters
 from te_cgemm._src.kernels.sm90.collective_gemm.peers import Peers
-from te_cgemm._src.kernels.sm90.collective_gemm.problem import Operands, Problem
-from te_cgemm._src.kernels.sm90.collective_gemm.tiling import MULTIPLIERS
+from te_cgemm._src.kernels.sm90.collective_gemm.problem import GemmOperands, Problem
+from te_cgemm._src.kernels.sm90.collective_gemm.target import Counters, DeviceId, KernelTarget, SmemViews
+from te_cgemm._src.kernels.sm90.warpgroups import CONSUMERS
 
 _changed = threading.Condition()
 _values: defaultdict[int, int] = defaultdict(int)
-_outcomes: "queue.SimpleQueue[Any]" = queue.SimpleQueue()
+_outcomes: queue.SimpleQueue[list[np.ndarray] | Exception] = queue.SimpleQueue()
 _compiled = jax.jit(kernel.run, static_argnums=(0, 1))
 
 
-def run(product: Problem, peers: Peers, operands: Operands) -> list[np.ndarray] | Exception:
-    """After an error some threads stay blocked, as on a GPU the context is lost. The process must then end."""
+def run(problem: Problem, peers: Peers, operands: GemmOperands) -> list[np.ndarray] | Exception:
+    """Return the kernel's results, or its error.
+
+    After an error some threads stay blocked, much as a GPU loses its context. The process must then end.
+    """
 
     def work() -> None:
         try:
-            _outcomes.put(jax.device_get(_compiled(product, peers, operands)))
+            _outcomes.put(jax.device_get(_compiled(problem, peers, operands)))
         except Exception as error:
             _outcomes.put(RuntimeError(f"The interpreter failed: {error}"))
 
@@ -47,8 +51,8 @@ def run(product: Problem, peers: Peers, operands: Operands) -> list[np.ndarray] 
 
 
 @dataclass(frozen=True)
-class Interpreter(Chip):
-    patience: float = 120.0  # Without any counter changing.
+class Interpreter(KernelTarget):
+    timeout: float = 120.0  # Seconds in which no counter changes.
     resident: int = 1  # Clusters of each rank that run together.
     waves: int = 1  # As when another kernel holds SMs, a later wave starts only once the one before has ended.
 
@@ -56,78 +60,78 @@ class Interpreter(Chip):
         return self.resident * self.waves
 
     def launch(self, body: Callable[..., None], ranks: int, blocks: int, **types: Any) -> Callable[..., Any]:
-        def te_cgemm_fused(*refs: Ref, **scratch: Any) -> None:
+        def te_cgemm_fused(*refs: Ref, **scratch: Ref) -> None:
+            *arrays, anchor = refs
             cluster = lax.axis_index("wave") * self.resident + lax.axis_index("cluster")
-            body(
-                lax.axis_index("rank"), cluster, lambda _: HostCounters(refs[-1], self.patience), *refs[:-1], **scratch
-            )
+            body(lax.axis_index("rank"), cluster, lambda _: HostCounters(anchor, self.timeout), *arrays, **scratch)
 
+        anchor_type = jax.ShapeDtypeStruct((1,), jnp.int32)
         interpreted = plgpu.kernel(
             te_cgemm_fused,
-            out_type=[*types["out_type"], jax.ShapeDtypeStruct((1,), jnp.int32)],
+            out_type=[*types["out_type"], anchor_type],
             scratch_types=types["scratch_types"],
             grid=(self.waves,),
             grid_names=("wave",),
             cluster=(ranks, self.resident, blocks),
             cluster_names=("rank", "cluster", "block"),
-            num_threads=MULTIPLIERS + 1,
+            num_threads=CONSUMERS + 1,
             thread_name="warpgroup",
             interpret=plgpu.InterpretGPUParams(inline_mgpu="ignore"),
         )
         return lambda *operands: interpreted(*operands)[:-1]
 
-    def buffer_type(self, count: int, rows: int, columns: int, dtype: Any) -> Any:
-        width = LINE // jnp.dtype(dtype).itemsize
-        transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(LINE)  # type: ignore[abstract]
-        return plgpu.SMEM((count, rows, columns), dtype, transforms=transforms)
+    def smem_type(self, count: int, rows: int, columns: int, dtype: DTypeLike) -> Any:
+        tiling = plgpu.TilingTransform((8, SWIZZLE_BYTES // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+        swizzle = plgpu.SwizzleTransform(SWIZZLE_BYTES)  # type: ignore[abstract]
+        return plgpu.SMEM((count, rows, columns), dtype, transforms=(tiling, swizzle))
 
-    def buffers(self, scratch: Any) -> Buffers:
-        width = LINE // scratch.dtype.itemsize
-        return Buffers(
-            lambda index: scratch.at[index], lambda index, strip: scratch.at[index, :, pl.ds(strip * width, width)]
+    def smem_views(self, scratch: Ref) -> SmemViews:
+        box_width = SWIZZLE_BYTES // scratch.dtype.itemsize
+        return SmemViews(
+            matrix=lambda index: scratch.at[index],
+            box=lambda index, box: scratch.at[index, :, pl.ds(box * box_width, box_width)],
         )
 
 
 @dataclass(frozen=True)
 class HostCounters(Counters):
-    anchor: Ref
-    patience: float
+    anchor: Ref  # A dummy output, which `in_order` reads and writes.
+    timeout: float
 
-    def take(self, cell: Any) -> jax.Array:
-        return self.in_order(_add, cell, 1)
+    def fetch_increment(self, counter: IntLike) -> jax.Array:
+        return self.in_order(_add, counter, 1)
 
-    def post(self, cell: Any, value: jax.Array) -> None:
-        self.in_order(_add, cell, value)
+    def publish(self, counter: IntLike, value: jax.Array) -> None:
+        self.in_order(_add, counter, value)
 
-    def signal(self, cell: Any, device: Any = None) -> None:
+    def signal(self, counter: IntLike, device: DeviceId | None = None) -> None:
         plgpu.wait_smem_to_gmem(0)
-        self.in_order(_add, cell, 1)
+        self.in_order(_add, counter, 1)
 
-    def wait(self, cell: Any, least: Any, for_data: bool = True) -> jax.Array:
-        return self.in_order(partial(_wait, self.patience), cell, least)
+    def wait(self, counter: IntLike, minimum: IntLike, for_data: bool = True) -> jax.Array:
+        return self.in_order(partial(_wait, self.timeout), counter, minimum)
 
-    def in_order(self, function: Callable[..., int], *arguments: Any) -> jax.Array:
-        """Only accesses to memory keep their order in the interpreter, so a call lies between a read and a write."""
+    def in_order(self, function: Callable[..., int], *arguments: IntLike) -> jax.Array:
+        """Call a Python function between a read and a write, since the interpreter orders only accesses to memory."""
 
-        def call(_: Any, *arguments: Any) -> Any:
+        def call(_anchor: np.ndarray, *arguments: np.ndarray) -> np.int32:
             return np.int32(function(*map(int, arguments)))
 
-        self.anchor[0] = result = jax.pure_callback(
-            call, jax.ShapeDtypeStruct((), jnp.int32), self.anchor[0], *arguments
-        )
+        result = jax.pure_callback(call, jax.ShapeDtypeStruct((), jnp.int32), self.anchor[0], *arguments)
+        self.anchor[0] = result
         return result
 
 
-def _add(cell: int, amount: int) -> int:
+def _add(counter: int, amount: int) -> int:
     with _changed:
-        _values[cell] += amount
+        _values[counter] += amount
         _changed.notify_all()
-        return _values[cell] - amount
+        return _values[counter] - amount
 
 
-def _wait(patience: float, cell: int, least: int) -> int:
+def _wait(timeout: float, counter: int, minimum: int) -> int:
     with _changed:
-        while _values[cell] < least:
-            if not _changed.wait(patience):
-                _outcomes.put(TimeoutError(f"A peer of the fused kernel did not come in {patience:g} s."))
-        return _values[cell]
+        while _values[counter] < minimum:
+            if not _changed.wait(timeout):
+                _outcomes.put(TimeoutError(f"A peer of the fused kernel did not come in {timeout:g} s."))
+        return _values[counter]

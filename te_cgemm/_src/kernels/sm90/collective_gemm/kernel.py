@@ -1,100 +1,151 @@
-"""The one kernel: a GEMM that gathers its tokens, or scatters and sums its results.
+"""A persistent, warp-specialized GEMM that all-gathers its tokens, or reduce-scatters its results.
 
-Each block has two warpgroups that multiply, and three warps that move data:
+Each block has two consumer warpgroups, which run wgmma. Three warps of a third warpgroup move data with TMA:
 
-| Warp    | Job                                                                                            |
-|---------|------------------------------------------------------------------------------------------------|
-| loader  | Brings a tile's operands into shared memory, once its tokens have arrived                      |
-| writer  | Stores a finished tile here or on its owner, and brings the peers' partial sums of our own     |
-| courier | Sends our tokens to every peer. In a scatter it may gather the weight gradient's other operand |
+| Warp          | Job                                                                                         |
+|---------------|---------------------------------------------------------------------------------------------|
+| producer      | Loads a tile's operands into shared memory, once its tokens have arrived                    |
+| epilogue      | Stores a finished tile here or on its owner, and loads the peers' partial sums of our tiles |
+| communication | Sends our tokens to every peer. In a scatter it may gather the wgrad's other operand        |
 
-Tiles and bundles of tokens are handed out by counters, so the blocks that are running do all the work, however few of
-them another kernel leaves room for. Sending never waits for a peer, and a tile waits only for bundles or for tiles with
+Counters hand out the tiles and the messages, so the blocks that are running do all the work, however few of them
+another kernel leaves room for. Sending never waits for a peer, and a tile waits only for messages or for tiles with
 lower numbers, so no cycle can form. Every signal is awaited, so no peer writes here after the kernel has ended.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from te_cgemm._src.kernels.common.indexing import LINE, Ref
-from te_cgemm._src.kernels.sm90.collective_gemm import movers
-from te_cgemm._src.kernels.sm90.collective_gemm.block import Barriers, Block, Cells
-from te_cgemm._src.kernels.sm90.collective_gemm.multiplier import multiplier
+from te_cgemm._src.kernels.common.indexing import Ref
+from te_cgemm._src.kernels.sm90.collective_gemm.block import Barriers, BlockContext, CounterLayout
+from te_cgemm._src.kernels.sm90.collective_gemm.communication import communication_warp
+from te_cgemm._src.kernels.sm90.collective_gemm.consumer import consumer_warpgroup
+from te_cgemm._src.kernels.sm90.collective_gemm.epilogue import epilogue_warp
 from te_cgemm._src.kernels.sm90.collective_gemm.peers import Peers
-from te_cgemm._src.kernels.sm90.collective_gemm.problem import Operands, Problem
-from te_cgemm._src.kernels.sm90.collective_gemm.tiling import BAG_SLOTS, FEATURES, MULTIPLIERS, PIECE
+from te_cgemm._src.kernels.sm90.collective_gemm.problem import GemmOperands, Problem
+from te_cgemm._src.kernels.sm90.collective_gemm.producer import producer_warp
+from te_cgemm._src.kernels.sm90.collective_gemm.target import Counters, KernelTarget
+from te_cgemm._src.kernels.sm90.collective_gemm.tiling import SEND_SLOTS, SUBTILE_TOKENS, Tiling
+from te_cgemm._src.kernels.sm90.warpgroups import CONSUMERS, WGMMA_M
 
-_MULTIPLIER_REGISTERS, _MOVER_REGISTERS = 224, 56
+_CONSUMER_REGISTERS = 224
+_TMA_REGISTERS = 56
 
 
-def run(product: Problem, peers: Peers, operands: Operands) -> list[jax.Array]:
-    """The results of `product`, for the ranks that `peers` hosts."""
-    tiling, results, chip = product.tiling(operands), product.result_types(operands), peers.chip
-    ranks, rows, stages = tiling.ranks, tiling.rows, tiling.tiles.stages
-    cargo = product.cargo(operands)
+class _Scratch(NamedTuple):
+    """A block's shared memory: first the types, and inside the kernel the references."""
 
-    def chunks(count: int, like: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((peers.hosted * tiling.outer * count, rows, like.shape[-1]), like.dtype)
+    send_buffer: Ref | None
+    barriers: Barriers
+    matrices: dict[str, Ref]
 
-    written = {"result": chunks(ranks if product.gathers else 1, results[0])}
-    if cargo is not None:
-        written["gathered"] = chunks(ranks, cargo)
-    if not product.gathers:
-        written["partials"] = chunks(ranks - 1, results[0])
-    read = {name: array for name, array in operands._asdict().items() if array is not None}
-    read |= {name: read[name].reshape(-1, rows, read[name].shape[-1]) for name in read.keys() & {"tokens", "cargo"}}
 
-    depth = LINE // tiling.operand_bytes
-    emptied = plgpu.Barrier if tiling.tiles.blocks == 1 else partial(plgpu.ClusterBarrier, collective_axes=("block",))
-    buffers = {
-        "tokens": chip.buffer_type(stages, tiling.tile_tokens, depth, operands.tokens.dtype),
-        "weights": chip.buffer_type(stages * MULTIPLIERS, FEATURES, depth, operands.weights.dtype),
-        "pieces": chip.buffer_type(tiling.piece_slots * MULTIPLIERS, PIECE, FEATURES, product.dtype),
-    }
-    barriers = Barriers(
-        filled=plgpu.Barrier(num_arrivals=1 + MULTIPLIERS, num_barriers=stages),
-        emptied=emptied(num_arrivals=MULTIPLIERS, num_barriers=stages),
-        offered=plgpu.Barrier(num_arrivals=tiling.strips_in_piece, num_barriers=tiling.piece_slots),
-        returned=plgpu.Barrier(num_arrivals=MULTIPLIERS, num_barriers=tiling.piece_slots),
-        bagged=plgpu.Barrier(),
-    )
-    cells = Cells(tiling, chip.clusters(peers.hosted, tiling.tiles.blocks))
+def run(problem: Problem, peers: Peers, operands: GemmOperands) -> list[jax.Array]:
+    """Return the results of `problem` for each rank of the launch, stacked like the operands."""
+    tiling = problem.tiling(operands)
+    result_types = problem.result_types(operands)
+    payload = problem.payload(operands)
+    target = peers.target
+    layout = CounterLayout(tiling, target.clusters(peers.ranks_per_launch, tiling.tiles.blocks))
 
-    scratch: dict[str, Any] = {"buffers": buffers, "barriers": barriers}
-    if cargo is not None:
-        scratch["bag"] = plgpu.SMEM(
-            (BAG_SLOTS, tiling.parcel[0], tiling.parcel[1] // cargo.dtype.itemsize), cargo.dtype
+    def chunks(count: int, like: jax.Array | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        shape = (peers.ranks_per_launch * tiling.outer * count, tiling.rows, like.shape[-1])
+        return jax.ShapeDtypeStruct(shape, like.dtype)
+
+    output_types = {"result": chunks(tiling.ranks if problem.gathers else 1, result_types[0])}
+    if payload is not None:
+        output_types["gathered"] = chunks(tiling.ranks, payload)
+    if not problem.gathers:
+        output_types["partial_sums"] = chunks(tiling.ranks - 1, result_types[0])
+
+    inputs = {name: array for name, array in operands._asdict().items() if array is not None}
+    for name in ("tokens", "side_payload"):
+        if name in inputs:
+            inputs[name] = inputs[name].reshape(-1, tiling.rows, inputs[name].shape[-1])
+
+    def body(
+        virtual_rank: jax.Array,
+        cluster: jax.Array,
+        make_counters: Callable[[int], Counters],
+        *refs: Ref,
+        scratch: _Scratch,
+    ) -> None:
+        block = BlockContext(
+            problem=problem,
+            peers=peers,
+            tiling=tiling,
+            layout=layout,
+            virtual_rank=virtual_rank,
+            cluster=cluster,
+            counters=make_counters(peers.ranks_per_launch * layout.count),
+            gmem=dict(zip([*inputs, *output_types], refs, strict=True)),
+            smem={name: target.smem_views(matrices) for name, matrices in scratch.matrices.items()},
+            barriers=scratch.barriers,
+            send_buffer=scratch.send_buffer,
         )
+        _specialize_warps(block)
 
-    def body(host: Any, cluster: Any, make_counters: Any, *refs: Ref, buffers: dict[str, Any], **rest: Any) -> None:
-        arrays = dict(zip([*read, *written], refs, strict=True))
-        shared = {name: chip.buffers(each) for name, each in buffers.items()}
-        counters = make_counters(peers.hosted * cells.count)
-        _share_out_the_jobs(Block(product, peers, tiling, cells, host, cluster, counters, arrays, shared, **rest))
+    kernel = target.launch(
+        body,
+        peers.ranks_per_launch,
+        tiling.tiles.blocks,
+        out_type=list(output_types.values()),
+        scratch_types={"scratch": _scratch_types(problem, tiling, target, operands)},
+    )
+    outputs = kernel(*inputs.values())
+    # Outputs beyond the problem's results are only buffers for the peers to write.
+    return [array.reshape(like.shape) for array, like in zip(outputs, result_types, strict=False)]
 
-    types = {"out_type": list(written.values()), "scratch_types": scratch}
-    outputs = chip.launch(body, peers.hosted, tiling.tiles.blocks, **types)(*read.values())
-    return [array.reshape(like.shape) for array, like in zip(outputs, results, strict=False)]
+
+def _scratch_types(problem: Problem, tiling: Tiling, target: KernelTarget, operands: GemmOperands) -> _Scratch:
+    stages = tiling.tiles.stages
+    matrices = {
+        "tokens": target.smem_type(stages, tiling.tile_tokens, tiling.tile_k, operands.tokens.dtype),
+        "weights": target.smem_type(stages * CONSUMERS, WGMMA_M, tiling.tile_k, operands.weights.dtype),
+        "subtiles": target.smem_type(tiling.epilogue_slots * CONSUMERS, SUBTILE_TOKENS, WGMMA_M, problem.dtype),
+    }
+
+    cluster_barrier: Callable[..., Any] = plgpu.Barrier
+    if tiling.tiles.blocks > 1:
+        cluster_barrier = partial(plgpu.ClusterBarrier, collective_axes=("block",))
+    barriers = Barriers(
+        full_barrier=plgpu.Barrier(num_arrivals=1 + CONSUMERS, num_barriers=stages),
+        empty_barrier=cluster_barrier(num_arrivals=CONSUMERS, num_barriers=stages),
+        slot_ready_barrier=plgpu.Barrier(num_arrivals=tiling.boxes_in_subtile, num_barriers=tiling.epilogue_slots),
+        slot_done_barrier=plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=tiling.epilogue_slots),
+        packet_barrier=plgpu.Barrier(),
+    )
+
+    payload = problem.payload(operands)
+    send_buffer = None
+    if payload is not None:
+        packet_tokens, token_bytes = tiling.packet_shape
+        send_buffer = plgpu.SMEM((SEND_SLOTS, packet_tokens, token_bytes // payload.dtype.itemsize), payload.dtype)
+    return _Scratch(send_buffer, barriers, matrices)
 
 
-def _share_out_the_jobs(block: Block) -> None:
-    warpgroup, jobs = lax.axis_index("warpgroup"), [movers.loader, movers.writer, movers.courier]
+def _specialize_warps(block: BlockContext) -> None:
+    warpgroup = lax.axis_index("warpgroup")
+    roles = [producer_warp, epilogue_warp]
+    if block.send_buffer is not None:
+        roles.append(communication_warp)
 
-    @pl.when(warpgroup == MULTIPLIERS)
-    def move() -> None:
-        plgpu.set_max_registers(_MOVER_REGISTERS, action="decrease")
+    @pl.when(warpgroup == CONSUMERS)
+    def move_data() -> None:
+        plgpu.set_max_registers(_TMA_REGISTERS, action="decrease")
 
         @plgpu.warp_map
         def _(warp: jax.Array) -> None:
-            for number, job in enumerate(jobs[:-1] if block.bag is None else jobs):
-                pl.when(warp == number)(partial(job, block))
+            for number, role in enumerate(roles):
+                pl.when(warp == number)(partial(role, block))
 
-    @pl.when(warpgroup < MULTIPLIERS)
+    @pl.when(warpgroup < CONSUMERS)
     def multiply() -> None:
-        plgpu.set_max_registers(_MULTIPLIER_REGISTERS, action="increase")
-        multiplier(block, warpgroup)
+        plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+        consumer_warpgroup(block, warpgroup)

@@ -1,8 +1,8 @@
-"""How one rank's product is cut into tiles, what that takes of shared memory, and in which order the tiles run.
+"""How one rank's GEMM is cut into tiles, how much shared memory they take, and in which order they run.
 
-A tile is up to 256 tokens by 128 features for each block, and a pair of blocks shares the tokens. The tensor cores
-compute its transpose, because every operand in shared memory is then exactly one swizzled line wide. Only for that
-shape can the copy engine fill in and clip the edges of arrays that tiles do not divide.
+A block computes up to 256 tokens by 128 features of a tile, and the blocks of a cluster share the tokens. The tensor
+cores compute the tile's transpose, because every operand in shared memory is then exactly one swizzled row wide. Only
+for that shape can TMA fill in and clip the edges of arrays that the tiles do not divide.
 """
 
 import math
@@ -14,39 +14,46 @@ import jax.numpy as jnp
 
 from te_cgemm._src.core.annotations import CostAnnotation
 from te_cgemm._src.hardware.specs import H100
-from te_cgemm._src.kernels.common.indexing import LINE, split
+from te_cgemm._src.kernels.common.indexing import SWIZZLE_BYTES, div_mod
+from te_cgemm._src.kernels.sm90.warpgroups import CONSUMERS, WGMMA_M
 
 SMS = H100.sms  # The most that a Hopper has. Where fewer are free, the last blocks find no work left.
-MULTIPLIERS = 2  # Warpgroups.
-FEATURES = 64  # Of a tile, for each multiplier.
-PIECE = 32  # Tokens that leave the accumulator at a time.
-BAG_SLOTS = 2
-PARCELS_IN_BUNDLE = 8  # Sent under one signal.
-_PARCEL_BYTES = 8 << 10
-_MOST_TOKENS = 256
-_SHARED_BYTES = 226 << 10  # Barriers take some of the last KiB.
-_TILES_IN_A_BAND = 8  # Blocks that run together then read about as many tokens as features.
+BLOCK_FEATURES = CONSUMERS * WGMMA_M  # One block's part of a tile's features.
+SUBTILE_TOKENS = 32  # The tokens that leave the accumulator at a time.
+SEND_SLOTS = 2  # The packets that the send buffer holds.
+PACKETS_IN_MESSAGE = 8  # They are sent under one signal.
+_MAX_PACKET_BYTES = 8 << 10
+_SEND_BUFFER_BYTES = SEND_SLOTS * _MAX_PACKET_BYTES
+_MAX_TILE_TOKENS = 256
+_SMEM_BYTES = 226 << 10  # Barriers take some of the last KiB.
+_BAND_ROWS = 8  # Rows of tiles. Blocks that run together then read about as many tokens as features.
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """What `bench` tunes."""
+    """The kernel's tunable settings. Saved winners store them under these names."""
 
-    tokens: int = _MOST_TOKENS  # At most. A chunk is cut into tiles of equal length.
-    stages: int = 3  # Operand buffers. What they leave of shared memory holds results on their way out.
-    blocks: int = 2  # In a cluster.
+    tokens: int = _MAX_TILE_TOKENS  # The most in a tile. A chunk is cut into tiles of equal length.
+    stages: int = 3  # Operand buffers. The shared memory that they leave goes to the epilogue's slots.
+    blocks: int = 2  # The size of a cluster.
 
     def __post_init__(self) -> None:
-        allowed = {"tokens": range(PIECE, _MOST_TOKENS + 1, PIECE), "stages": range(2, 9), "blocks": (1, 2)}
+        allowed = {
+            "tokens": range(SUBTILE_TOKENS, _MAX_TILE_TOKENS + 1, SUBTILE_TOKENS),
+            "stages": range(2, 9),
+            "blocks": (1, 2),
+        }
         for name, values in allowed.items():
-            if type(value := getattr(self, name)) is not int or value not in values:
+            value = getattr(self, name)
+            if type(value) is not int or value not in values:
                 raise ValueError(f"{name} is {value!r}, and must be one of {', '.join(map(str, values))}")
-        widest_piece, widest_bag = PIECE * MULTIPLIERS * FEATURES * 4, BAG_SLOTS * _PARCEL_BYTES
-        if self.operand_bytes(self.tokens) + widest_piece + widest_bag > _SHARED_BYTES:
+        float32_subtile_bytes = SUBTILE_TOKENS * BLOCK_FEATURES * 4
+        if self.pipeline_bytes(self.tokens) + float32_subtile_bytes + _SEND_BUFFER_BYTES > _SMEM_BYTES:
             raise ValueError(f"{self.stages} stages of {self.tokens} tokens do not fit in shared memory")
 
-    def operand_bytes(self, tokens: int) -> int:
-        return self.stages * (tokens + MULTIPLIERS * FEATURES) * LINE
+    def pipeline_bytes(self, tile_tokens: int) -> int:
+        """Return the shared memory that all stages take."""
+        return self.stages * (tile_tokens + BLOCK_FEATURES) * SWIZZLE_BYTES
 
 
 class Tile(NamedTuple):
@@ -57,34 +64,40 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling:
-    """A chunk, one rank's tokens, is [outer, rows]. It is multiplied by weights of `depth` x `width`."""
+    """The tiles of one GEMM. One rank's tokens, a chunk, are [outer, rows, k], and the weights are k x n."""
 
     tiles: Tiles
     gathers: bool
     ranks: int
     outer: int
     rows: int
-    depth: int
-    width: int
-    operand_bytes: int
+    k: int
+    n: int
+    operand_bytes: int  # The size of one element, as is the next.
     result_bytes: int
-    cargo_bytes: int  # Of each token that is gathered, which in a scatter may be none.
+    payload_bytes: int  # The size of one all-gathered token, or 0 if a scatter gathers nothing.
 
     @property
     def tile_tokens(self) -> int:
-        return PIECE * math.ceil(self.rows / self._tiles_in_rows / PIECE)
+        return SUBTILE_TOKENS * math.ceil(self.rows / self._tiles_in_rows / SUBTILE_TOKENS)
 
     @property
     def tile_features(self) -> int:
-        return self.tiles.blocks * MULTIPLIERS * FEATURES
+        return self.tiles.blocks * BLOCK_FEATURES
+
+    @property
+    def tile_k(self) -> int:
+        """The part of k that one stage holds."""
+        return SWIZZLE_BYTES // self.operand_bytes
 
     @property
     def tile_rows(self) -> int:
+        """The number of rows of tiles in a chunk."""
         return self.outer * self._tiles_in_rows
 
     @property
     def tile_columns(self) -> int:
-        return math.ceil(self.width / self.tile_features)
+        return math.ceil(self.n / self.tile_features)
 
     @property
     def tiles_in_chunk(self) -> int:
@@ -92,94 +105,129 @@ class Tiling:
 
     @property
     def count(self) -> int:
+        """The number of tiles that one rank computes."""
         return self.ranks * self.tiles_in_chunk
 
     @property
-    def steps(self) -> int:
-        return math.ceil(self.depth * self.operand_bytes / LINE)
+    def k_steps(self) -> int:
+        return math.ceil(self.k / self.tile_k)
 
     @property
-    def pieces(self) -> int:
-        return self.tile_tokens // PIECE
+    def subtiles(self) -> int:
+        return self.tile_tokens // SUBTILE_TOKENS
 
     @property
-    def piece_bytes(self) -> int:
-        return PIECE * MULTIPLIERS * FEATURES * self.result_bytes
+    def subtile_bytes(self) -> int:
+        return SUBTILE_TOKENS * BLOCK_FEATURES * self.result_bytes
 
     @property
-    def strips_in_piece(self) -> int:
-        return self.piece_bytes // (PIECE * LINE)
+    def boxes_in_subtile(self) -> int:
+        """The number of TMA copies that move one subtile."""
+        return self.subtile_bytes // (SUBTILE_TOKENS * SWIZZLE_BYTES)
 
     @property
-    def piece_slots(self) -> int:
-        bag = BAG_SLOTS * _PARCEL_BYTES * bool(self.cargo_bytes)
-        return min(self.pieces, (_SHARED_BYTES - self.tiles.operand_bytes(self.tile_tokens) - bag) // self.piece_bytes)
+    def epilogue_slots(self) -> int:
+        """The number of subtiles that shared memory holds at once."""
+        free_bytes = _SMEM_BYTES - self.tiles.pipeline_bytes(self.tile_tokens)
+        if self.payload_bytes:
+            free_bytes -= _SEND_BUFFER_BYTES
+        return min(self.subtiles, free_bytes // self.subtile_bytes)
 
     @property
-    def parcel(self) -> tuple[int, int]:
-        """Its tokens and the bytes of each. It is one run of memory, which Pallas needs in whole lines."""
-        unit = LINE // math.gcd(LINE, self.cargo_bytes)
-        if tokens := min(self.rows, self.tile_tokens, _PARCEL_BYTES // self.cargo_bytes) // unit * unit:
-            return tokens, self.cargo_bytes
-        parts = max(2, math.ceil(self.cargo_bytes / _PARCEL_BYTES))
-        return 1, LINE * math.ceil(self.cargo_bytes / parts / LINE)
+    def packet_shape(self) -> tuple[int, int]:
+        """A packet's tokens, and its bytes of each.
+
+        A packet is contiguous, so it has either whole tokens or a part of one. Pallas needs its size to be a multiple
+        of 128 bytes.
+        """
+        token_multiple = SWIZZLE_BYTES // math.gcd(SWIZZLE_BYTES, self.payload_bytes)
+        max_tokens = min(self.rows, self.tile_tokens, _MAX_PACKET_BYTES // self.payload_bytes)
+        tokens = max_tokens // token_multiple * token_multiple
+        if tokens:
+            return tokens, self.payload_bytes
+        parts = max(2, math.ceil(self.payload_bytes / _MAX_PACKET_BYTES))
+        return 1, SWIZZLE_BYTES * math.ceil(self.payload_bytes / parts / SWIZZLE_BYTES)
 
     @property
-    def parcels_in_row(self) -> int:
-        return math.ceil(min(self.rows, self.tile_tokens) / self.parcel[0]) * self._parcels_in_token
+    def packets_in_row(self) -> int:
+        """The number of packets that carry the tokens of one row of tiles."""
+        return math.ceil(min(self.rows, self.tile_tokens) / self.packet_shape[0]) * self._packets_in_token
 
     @property
-    def bundles_in_row(self) -> int:
-        return math.ceil(self.parcels_in_row / PARCELS_IN_BUNDLE)
+    def messages_in_row(self) -> int:
+        return math.ceil(self.packets_in_row / PACKETS_IN_MESSAGE)
 
     @property
-    def _parcels_in_token(self) -> int:
-        return math.ceil(self.cargo_bytes / self.parcel[1])
+    def _packets_in_token(self) -> int:
+        return math.ceil(self.payload_bytes / self.packet_shape[1])
 
     @property
     def _tiles_in_rows(self) -> int:
         return math.ceil(self.rows / self.tiles.tokens)
 
-    def mark(self, axes: tuple[int, ...]) -> CostAnnotation:
+    def annotation(self, axes: tuple[int, ...]) -> CostAnnotation:
+        """Return the kernel's cost for `explain`. `axes` are the places of the group's axes among the mesh's."""
         clusters = SMS // self.tiles.blocks
-        wave = clusters * 2 * self.tile_tokens * self.tile_features * self.steps * LINE // self.operand_bytes
-        sent = (
-            (self.ranks - 1)
-            * self.outer
-            * self.rows
-            * (self.cargo_bytes + (not self.gathers) * self.width * self.result_bytes)
+        wave_flops = clusters * 2 * self.tile_tokens * self.tile_features * self.k_steps * self.tile_k
+        sent_bytes_per_token = self.payload_bytes
+        if not self.gathers:
+            sent_bytes_per_token += self.n * self.result_bytes
+        return CostAnnotation(
+            needed_flops=2 * self.ranks * self.outer * self.rows * self.k * self.n,
+            flops=math.ceil(self.count / clusters) * wave_flops,
+            lone_flops=wave_flops,
+            operand_bits=8 * self.operand_bytes,
+            sent_bytes=(self.ranks - 1) * self.outer * self.rows * sent_bytes_per_token,
+            axes=axes,
         )
-        needed = 2 * self.ranks * self.outer * self.rows * self.depth * self.width
-        return CostAnnotation(needed, math.ceil(self.count / clusters) * wave, wave, 8 * self.operand_bytes, sent, axes)
 
     def tokens_of(self, row: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The outer index and the first token of a row of tiles."""
-        outer, within = split(row, self._tiles_in_rows)
+        """Return the outer index and the first token of a row of tiles."""
+        outer, within = div_mod(row, self._tiles_in_rows)
         return outer, within * self.tile_tokens
 
-    def parcel_at(self, row: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Its first token and byte. Nothing clips a run, so one that would cross an edge moves back and overlaps."""
-        (tokens, size), (group, part) = self.parcel, split(number, self._parcels_in_token)
-        token = jnp.minimum(self.tokens_of(row)[1] + group * tokens, self.rows - tokens)
-        return token, jnp.minimum(part * size, self.cargo_bytes - size)
+    def packet_at(self, row: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return a packet's first token and first byte.
 
-    def tile(self, number: jax.Array, at_once: int) -> Tile:
-        """The order in which tiles are handed to the `at_once` clusters that run together."""
-        if self.gathers:  # Our own tokens first, and then each peer's as they arrive.
-            distance, position = split(number, self.tiles_in_chunk)
-            return Tile(distance, *self._banded(position, _TILES_IN_A_BAND))
-        # A position is done for each peer in turn, which spreads the sending and the summing over the whole kernel.
-        # Our own tile, which adds up the peers', follows a wave later. So no tile waits for one with a higher number.
-        peers, lag = self.ranks - 1, min(at_once, self.tiles_in_chunk)
-        head, tail = lag * peers, self.count - lag
-        first, rest = split(number, peers), split(jnp.maximum(number - head, 0), self.ranks)
-        turn = jnp.where(number < head, first[1], jnp.where(number < tail, rest[1], peers))
-        position = jnp.where(number < head, first[0], rest[0] + lag * (turn < peers).astype(jnp.int32))
-        position = jnp.where(number < tail, position, number - peers * self.tiles_in_chunk)
-        distance = split(turn + 1, self.ranks)[1]
-        return Tile(distance, *self._banded(position, max(1, _TILES_IN_A_BAND // self.ranks)))
+        Nothing clips a contiguous copy, so a packet that would cross an edge moves back and overlaps the one before.
+        """
+        tokens, token_bytes = self.packet_shape
+        token_group, part = div_mod(number, self._packets_in_token)
+        _, rows_first_token = self.tokens_of(row)
+        first_token = jnp.minimum(rows_first_token + token_group * tokens, self.rows - tokens)
+        first_byte = jnp.minimum(part * token_bytes, self.payload_bytes - token_bytes)
+        return first_token, first_byte
 
-    def _banded(self, position: jax.Array, band: int) -> tuple[jax.Array, jax.Array]:
-        index, within = split(position, band * self.tile_columns)
-        column, row = split(within, jnp.minimum(band, self.tile_rows - index * band))
-        return index * band + row, column
+    def tile(self, number: jax.Array, clusters: int) -> Tile:
+        """Return the tile that is handed out as this number, when `clusters` clusters run together."""
+        if not self.gathers:
+            return self._scatter_tile(number, clusters)
+        # Our own tokens come first, and then each peer's as they arrive.
+        distance, position = div_mod(number, self.tiles_in_chunk)
+        return Tile(distance, *self._rasterize(position, _BAND_ROWS))
+
+    def _scatter_tile(self, number: jax.Array, clusters: int) -> Tile:
+        """Compute each position for every peer in turn, which spreads the sending and summing over the whole kernel.
+
+        Our own tile of a position, which adds up the peers', follows a wave later. So no tile waits for one with a
+        higher number. The order has three phases: a head of the peers' tiles alone, a steady state in which one of ours
+        follows each round of the peers, and a tail of ours alone.
+        """
+        peers = self.ranks - 1
+        lag = min(clusters, self.tiles_in_chunk)
+        head_end = lag * peers
+        tail_start = self.count - lag
+        head_position, head_turn = div_mod(number, peers)
+        steady_position, steady_turn = div_mod(jnp.maximum(number - head_end, 0), self.ranks)
+        # The turns of a round go to the peers, and the last, whose value is `peers`, to this rank.
+        turn = jnp.where(number < head_end, head_turn, jnp.where(number < tail_start, steady_turn, peers))
+        position = jnp.where(number < head_end, head_position, steady_position + lag * (turn < peers).astype(jnp.int32))
+        position = jnp.where(number < tail_start, position, number - peers * self.tiles_in_chunk)
+        _, distance = div_mod(turn + 1, self.ranks)
+        return Tile(distance, *self._rasterize(position, max(1, _BAND_ROWS // self.ranks)))
+
+    def _rasterize(self, position: jax.Array, band_rows: int) -> tuple[jax.Array, jax.Array]:
+        """Return a position's row and column. Positions go down each column of a band of rows, band after band."""
+        band, within = div_mod(position, band_rows * self.tile_columns)
+        column, row = div_mod(within, jnp.minimum(band_rows, self.tile_rows - band * band_rows))
+        return band * band_rows + row, column

@@ -1,1 +1,1 @@
-"""The grouped GEMMs of a mixture of experts."""
+"""The grouped GEMMs of an MoE layer."""

@@ -179,15 +179,14 @@ def test_a_signal_follows_its_data_at_system_scope_and_every_wait_can_end(monkey
 
 
 def test_both_views_of_a_buffer_start_at_the_same_byte():
-    """Pallas does not promise it, and the copy engine writes through one view what the tensor cores read through the
-    other."""
+    """Pallas does not promise it, and TMA writes through one view what the tensor cores read through the other."""
     offsets = []
 
     def body(rank, cluster, make_counters, result, buffer):
         offsets.extend(view.transforms[0].offset for view in buffer)
 
     types = {"out_type": jax.ShapeDtypeStruct((1,), jnp.int32)}
-    types["scratch_types"] = {"buffer": Hopper().buffer_type(3, 32, 64, jnp.float32)}
+    types["scratch_types"] = {"buffer": Hopper().smem_type(3, 32, 64, jnp.float32)}
     jax.eval_shape(Hopper().launch(body, 1, 1, **types))
     assert offsets == [0, 0]
 
@@ -248,9 +247,9 @@ def test_ranks_that_share_a_gpu_get_virtual_peers(monkeypatch):
 @pytest.mark.parametrize("peers", [Virtual(4, CrowdedHopper()), Loopback(4, Hopper(), 300e9)], ids=["crowded", "paced"])
 def test_what_the_gpu_tests_and_the_single_gpu_benchmark_launch_compiles(peers, assert_clean):
     scene, sharding = ON_A_GPU[5], jax.NamedSharding(h100s(1, 1), jax.P())
-    operands = scene.operands(hosted=peers.hosted)
+    operands = scene.operands(ranks_per_launch=peers.ranks_per_launch)
     types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), operands)
-    jax.jit(partial(kernel.run, scene.product, peers)).lower(types).compile()
+    jax.jit(partial(kernel.run, scene.problem, peers)).lower(types).compile()
     assert_clean(1)
 
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from layers import AG, LAST, RS, mesh_of
 
 import te_cgemm as te
-from te_cgemm._src.kernels.common.indexing import LINE
-from te_cgemm._src.kernels.sm90.collective_gemm.tiling import BAG_SLOTS, Tiling
+from te_cgemm._src.kernels.common.indexing import SWIZZLE_BYTES
+from te_cgemm._src.kernels.sm90.collective_gemm.tiling import SEND_SLOTS, Tiling
 from te_cgemm._src.ops.linear.backends.fused import limits
 from te_cgemm._src.ops.linear.backends.fused.backend import TUNED_TILES
 
@@ -26,18 +26,18 @@ tilings = st.builds(
     ranks=st.integers(2, 8),
     outer=st.integers(1, 3),
     rows=st.integers(1, 9) | st.integers(1, 1200),
-    depth=st.just(64),
-    width=st.integers(1, 500).map(lambda n: 8 * n),
+    k=st.just(64),
+    n=st.integers(1, 500).map(lambda n: 8 * n),
     operand_bytes=st.sampled_from([1, 2]),
     result_bytes=st.sampled_from([2, 4]),
-    cargo_bytes=(st.integers(1, 20) | st.integers(1, 2000)).map(lambda n: 16 * n),
+    payload_bytes=(st.integers(1, 20) | st.integers(1, 2000)).map(lambda n: 16 * n),
 )
 
 
 @settings(max_examples=40)
 @given(tilings, st.sampled_from([1, 8, 66, 132]))
-def test_each_tile_comes_once_and_after_those_that_it_waits_for(tiling, at_once):
-    tiles = np.transpose(jax.jit(jax.vmap(lambda n: tiling.tile(n, at_once)))(np.arange(tiling.count))).tolist()
+def test_each_tile_comes_once_and_after_those_that_it_waits_for(tiling, clusters):
+    tiles = np.transpose(jax.jit(jax.vmap(lambda n: tiling.tile(n, clusters)))(np.arange(tiling.count))).tolist()
     number_of = {tuple(tile): number for number, tile in enumerate(tiles)}
     assert number_of.keys() == set(
         itertools.product(*map(range, (tiling.ranks, tiling.tile_rows, tiling.tile_columns)))
@@ -47,17 +47,17 @@ def test_each_tile_comes_once_and_after_those_that_it_waits_for(tiling, at_once)
 
 @settings(max_examples=60)
 @given(tilings)
-def test_a_rows_parcels_cover_its_tokens_and_stay_inside_the_chunk_and_shared_memory(tiling):
-    tokens, size = tiling.parcel
-    assume(size <= tiling.cargo_bytes)  # Otherwise the call is refused.
-    assert (tokens * size % LINE, tokens == 1 or size == tiling.cargo_bytes) == (0, True)
-    operands, pieces = tiling.tiles.operand_bytes(tiling.tile_tokens), tiling.piece_slots * tiling.piece_bytes
-    assert 0 < pieces <= (226 << 10) - operands - BAG_SLOTS * tokens * size
-    parcels = jax.jit(jax.vmap(tiling.parcel_at, (None, 0)))
+def test_a_rows_packets_cover_its_tokens_and_stay_inside_the_chunk_and_shared_memory(tiling):
+    tokens, size = tiling.packet_shape
+    assume(size <= tiling.payload_bytes)  # Otherwise the call is refused.
+    assert (tokens * size % SWIZZLE_BYTES, tokens == 1 or size == tiling.payload_bytes) == (0, True)
+    operands, subtiles = tiling.tiles.pipeline_bytes(tiling.tile_tokens), tiling.epilogue_slots * tiling.subtile_bytes
+    assert 0 < subtiles <= (226 << 10) - operands - SEND_SLOTS * tokens * size
+    packets = jax.jit(jax.vmap(tiling.packet_at, (None, 0)))
     for row in range(tiling.tile_rows // tiling.outer):
-        covered, first = np.zeros((tiling.rows, tiling.cargo_bytes // 16), bool), row * tiling.tile_tokens
-        for token, byte in np.transpose(parcels(row, np.arange(tiling.parcels_in_row))):
-            assert (0 <= token <= tiling.rows - tokens, 0 <= byte <= tiling.cargo_bytes - size) == (True, True)
+        covered, first = np.zeros((tiling.rows, tiling.payload_bytes // 16), bool), row * tiling.tile_tokens
+        for token, byte in np.transpose(packets(row, np.arange(tiling.packets_in_row))):
+            assert (0 <= token <= tiling.rows - tokens, 0 <= byte <= tiling.payload_bytes - size) == (True, True)
             covered[token : token + tokens, byte // 16 : (byte + size) // 16] = True
         assert covered[first : first + tiling.tile_tokens].all()
     assert first < tiling.rows <= first + tiling.tile_tokens

@@ -13,7 +13,7 @@ from te_cgemm._src.core.collectives import MockCollectives
 from te_cgemm._src.core.mesh import AnyMesh
 from te_cgemm._src.core.op import Status
 from te_cgemm._src.core.workload.footprint import GATHERS, SCATTERS, Footprint
-from te_cgemm._src.kernels.sm90.collective_gemm.problem import Operands, Problem
+from te_cgemm._src.kernels.sm90.collective_gemm.problem import GemmOperands, Problem
 from te_cgemm._src.kernels.sm90.collective_gemm.tiling import Tiles
 from te_cgemm._src.ops.linear.backends.base import Backend, Parts, Runtime, Wgrad
 from te_cgemm._src.ops.linear.backends.context import Context
@@ -35,8 +35,9 @@ _CAVEATS = {
 
 class FusedRuntime(Runtime):
     def status(self) -> Status:
-        missing = missing_from_jax()
-        usable, advice = (False, missing[0]) if missing else limits.machine_state()
+        if missing := missing_from_jax():
+            return Status(False, missing[0], checks_on_one_gpu=True)
+        usable, advice = limits.machine_state()
         return Status(usable, advice, checks_on_one_gpu=True)
 
     def is_present(self) -> bool:
@@ -76,7 +77,7 @@ class Fused(Backend):
         return self._gemm(ctx, "x", x[0], weights, gathers=False)[0]
 
     def gather_gemm_grads(self, ctx: Context, x: jax.Array, weights: jax.Array, dy: Parts) -> tuple[jax.Array, Wgrad]:
-        dgrad, gathered = self._gemm(ctx, "dgrad", dy[0], weights, gathers=False, cargo=x)
+        dgrad, gathered = self._gemm(ctx, "dgrad", dy[0], weights, gathers=False, side_payload=x)
         # Unfenced, XLA may put this GEMM off, and the gathered tokens then stay in memory.
         return fence((dgrad, ctx.gemms.wgrad(gathered, dy[0], ctx.partial_dtype)))
 
@@ -91,23 +92,37 @@ class Fused(Backend):
         tokens: jax.Array,
         weights: jax.Array,
         gathers: bool,
-        cargo: jax.Array | None = None,
+        side_payload: jax.Array | None = None,
     ) -> list[jax.Array]:
+        """Return the GEMM's result and, for the role "dgrad", also the operand that was all-gathered."""
         from te_cgemm._src.ops.linear.backends.fused.launch import launch
 
         plan = ctx.plan
         contracted_dim, factors, scales = ctx.gemms.factors(role, tokens, weights)
-        operands = Operands(factors[0], factors[1], scales[0] * scales[1] if scales else None, cargo)
-        dtype = plan.dtype if gathers else ctx.partial_dtype
-        problem = Problem(gathers, ctx.ranks, contracted_dim, dtype, role == "dgrad", self.settings)
+        scale = scales[0] * scales[1] if scales else None
+        operands = GemmOperands(factors[0], factors[1], scale, side_payload)
+        problem = Problem(
+            gathers=gathers,
+            ranks=ctx.ranks,
+            contracted_dim=contracted_dim,
+            dtype=plan.dtype if gathers else ctx.partial_dtype,
+            returns_gathered=role == "dgrad",
+            tiles=self.settings,
+        )
         if ctx.ranks == 1 or not (tokens.size and weights.size):  # There is nothing to send.
             result, *gathered = plain_gemm(problem, ctx.collectives, operands)
         else:
-            axes = tuple(map(plan.mesh.axis_names.index, plan.group.axes))
-            is_real = limits.peers_on(plan.mesh) == limits.REAL  # Stand-ins for peers are not worth pricing.
-            with problem.tiling(operands).mark(axes).scope() if is_real else contextlib.nullcontext():
+            with _cost_scope(plan, problem, operands):
                 result, *gathered = launch(problem, peers_for(ctx), ctx.collectives, operands)
         return [result.astype(plan.dtype), *gathered]
+
+
+def _cost_scope(plan: Plan, problem: Problem, operands: GemmOperands) -> contextlib.AbstractContextManager[None]:
+    """Return the scope that tells `explain` the kernel's cost. Stand-ins for peers are not worth pricing."""
+    if limits.peers_on(plan.mesh) != limits.REAL:
+        return contextlib.nullcontext()
+    axes = tuple(plan.mesh.axis_names.index(axis) for axis in plan.group.axes)
+    return problem.tiling(operands).annotation(axes).scope()
 
 
 def peers_for(ctx: Context) -> "Peers":
@@ -115,9 +130,9 @@ def peers_for(ctx: Context) -> "Peers":
 
     mesh, group = ctx.plan.mesh, ctx.plan.group
     kind = limits.peers_on(mesh)
-    chip = interpreter.Interpreter() if kind == limits.INTERPRETED else hopper.Hopper()
+    target = interpreter.Interpreter() if kind == limits.INTERPRETED else hopper.Hopper()
     if isinstance(ctx.collectives, MockCollectives):
-        return peers.Loopback(group.size, chip, ctx.collectives.bandwidth)
+        return peers.Loopback(group.size, target, ctx.collectives.bandwidth)
     if kind == limits.REAL:
-        return peers.Real(group.size, chip, tuple((axis, mesh.shape[axis]) for axis in group.axes))
-    return peers.Virtual(group.size, chip)
+        return peers.Real(group.size, target, tuple((axis, mesh.shape[axis]) for axis in group.axes))
+    return peers.Virtual(group.size, target)

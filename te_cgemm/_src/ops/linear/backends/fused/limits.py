@@ -1,5 +1,6 @@
 """Which peers a mesh gives the kernel, and every reason not to launch it."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -14,16 +15,20 @@ from te_cgemm._src.core.mesh import AnyMesh
 from te_cgemm._src.hardware import gpus
 from te_cgemm._src.hardware.known import compute_capability, host_of
 from te_cgemm._src.hardware.specs import HOPPER
-from te_cgemm._src.kernels.common.indexing import LINE
+from te_cgemm._src.kernels.common.indexing import SWIZZLE_BYTES
 from te_cgemm._src.kernels.sm90.collective_gemm.tiling import Tiles, Tiling
 from te_cgemm._src.ops.linear.plan import Plan, WeightsPlan
 
-REAL, VIRTUAL, INTERPRETED = "real", "virtual", "interpreted"
-_FIRST_JAX_ON_GPUS, _FIRST_JAX_INTERPRETED = (0, 11, 2), (0, 12, 1)
-_RESULTS = ("bfloat16", "float16", "float32")
-_LARGEST_DOMAIN = 8
-_ALIGNMENT = 16  # Bytes. The copy engine takes no other strides.
-_MOST_INTERPRETED_STEPS = 1024  # Of one launch. This many take minutes.
+REAL = "real"
+VIRTUAL = "virtual"
+INTERPRETED = "interpreted"
+
+_FIRST_JAX_ON_GPUS = (0, 11, 2)
+_FIRST_JAX_INTERPRETED = (0, 12, 1)
+_RESULT_DTYPES = ("bfloat16", "float16", "float32")
+_LARGEST_NVLINK_DOMAIN = 8
+_TMA_ALIGNMENT = 16  # Bytes. TMA takes only strides that are multiples of this.
+_MAX_INTERPRETED_STEPS = 1024  # The limit for one launch. This many take minutes.
 _CHECK = "`te-cgemm check --backend fused`"
 _ADOPT = "auto takes it where `te-cgemm bench --save FILE` finds it fastest, once TE_CGEMM_WINNERS names that file"
 _NO_NVLINK = "`nvidia-smi topo -m` does not show NVLink between all GPUs; let each rank see all of an NVLink host's"
@@ -36,12 +41,15 @@ def peers_on(mesh: AnyMesh) -> str:
 
 
 def machine_state() -> tuple[bool, str]:
+    """Return whether this machine can run the kernel on real peers, and the advice that `doctor` prints."""
     capabilities = gpus.compute_capabilities()
     if not capabilities:
-        aside = "; ".join(_version_problems(_FIRST_JAX_INTERPRETED))
-        return False, f"no NVIDIA GPU is visible. {_CHECK} interprets the kernels on a CPU{aside and f', but {aside}'}"
-    if problems := [*_generation_problems(*capabilities), *_version_problems(_FIRST_JAX_ON_GPUS)]:
-        return False, "; ".join(problems)
+        advice = f"no NVIDIA GPU is visible. {_CHECK} interprets the kernels on a CPU"
+        if reasons := _version_refusals(_FIRST_JAX_INTERPRETED):
+            advice += f", but {reasons[0]}"
+        return False, advice
+    if reasons := [*_generation_refusals(*capabilities), *_version_refusals(_FIRST_JAX_ON_GPUS)]:
+        return False, "; ".join(reasons)
     if len(gpus.visible_gpus()) == 1:
         return False, f"there is one GPU. {_CHECK} runs the kernels on virtual ranks"
     return (True, _ADOPT) if gpus.has_nvlink() else (False, _NO_NVLINK)
@@ -49,77 +57,103 @@ def machine_state() -> tuple[bool, str]:
 
 def refusals(plan: Plan, forced: bool) -> list[str]:
     peers = peers_on(plan.mesh)
-    found = _version_problems(_FIRST_JAX_INTERPRETED if peers == INTERPRETED else _FIRST_JAX_ON_GPUS)
+    reasons = _version_refusals(_FIRST_JAX_INTERPRETED if peers == INTERPRETED else _FIRST_JAX_ON_GPUS)
     if peers != INTERPRETED:
-        found += _generation_problems(compute_capability(plan.mesh))
+        reasons += _generation_refusals(compute_capability(plan.mesh))
     if peers == REAL and plan.group.size > 1:
-        found += _mesh_problems(plan.mesh)
+        reasons += _mesh_refusals(plan.mesh)
     if peers != REAL and not forced:
-        found.append(f"its peers would be {peers}, which is only for checking")
-    if any(jnp.dtype(each).name not in _RESULTS for each in (plan.dtype, plan.out_dtype or plan.dtype)):
-        found.append(f"its results must be one of {', '.join(_RESULTS)}")
+        reasons.append(f"its peers would be {peers}, which is only for checking")
+    if any(jnp.dtype(dtype).name not in _RESULT_DTYPES for dtype in (plan.dtype, plan.out_dtype or plan.dtype)):
+        reasons.append(f"its results must be one of {', '.join(_RESULT_DTYPES)}")
     for weights in plan.products:
-        found += _operand_problems(plan, weights, peers)
+        reasons += _operand_refusals(plan, weights, peers)
         if weights[0].recipe and plan.has_precise_fp8_sums:
-            found.append("it has only the fast FP8 sums; leave the precision at its default")
-    return list(dict.fromkeys(found))
+            reasons.append("it has only the fast FP8 sums; leave the precision at its default")
+    return list(dict.fromkeys(reasons))
 
 
-def lowering_problems(mesh: AnyMesh, runs_here: bool) -> list[str]:
-    """JAX tells XLA which devices take part only if it knows them. A program that can never run here needs none."""
+def lowering_refusals(mesh: AnyMesh, runs_here: bool) -> list[str]:
+    """Return why the kernel cannot be lowered for this mesh.
+
+    JAX tells XLA which devices take part only if it knows them. A program that can never run here needs none.
+    """
     if runs_here and not isinstance(mesh, Mesh):
         return ["the mesh's devices are not known; call it under jax.set_mesh"]
-    return _mesh_problems(mesh)
+    return _mesh_refusals(mesh)
 
 
-def _version_problems(first: tuple[int, ...]) -> list[str]:
+def _version_refusals(first: tuple[int, ...]) -> list[str]:
+    if jax.__version_info__ >= first:
+        return []
     version = ".".join(map(str, first))
-    remedy = f'on Python 3.12 or later, run `pip install "jax{"[cuda13]" * gpus.jax_has_cuda()}>={version}"`'
-    return [f"it needs JAX {version} or later, not {jax.__version__}; {remedy}"] * (first > jax.__version_info__)
+    package = "jax[cuda13]" if gpus.jax_has_cuda() else "jax"
+    remedy = f'on Python 3.12 or later, run `pip install "{package}>={version}"`'
+    return [f"it needs JAX {version} or later, not {jax.__version__}; {remedy}"]
 
 
-def _generation_problems(*capabilities: float | None) -> list[str]:
+def _generation_refusals(*capabilities: float | None) -> list[str]:
     others = set(capabilities) - {HOPPER}
-    return [f"it needs Hopper GPUs (compute capability 9.0), and these have {each or 'another'}" for each in others]
+    return [f"it needs Hopper GPUs (compute capability 9.0), and these have {other or 'another'}" for other in others]
 
 
-def _mesh_problems(mesh: AnyMesh) -> list[str]:
-    """XLA maps the memory of every device of the mesh into every other, and lines them all up before each launch."""
+def _mesh_refusals(mesh: AnyMesh) -> list[str]:
+    """Return why the mesh cannot give real peers.
+
+    XLA maps the memory of every device of the mesh into every other, and lines them all up before each launch.
+    """
     concrete = concrete_mesh_of(mesh)
     devices = [] if concrete is None else list(concrete.devices.flat)
-    if mesh.size > _LARGEST_DOMAIN or len(set(map(host_of, devices))) > 1:
+    if mesh.size > _LARGEST_NVLINK_DOMAIN or len(set(map(host_of, devices))) > 1:
         return [f"the whole mesh, of {mesh.size} GPUs, must lie in one NVLink domain; use a mesh on one host"]
-    if (ids := [device.id for device in devices]) != list(range(len(ids))):
+    ids = [device.id for device in devices]
+    if ids != list(range(len(ids))):
         return [f"JAX needs the mesh's device ids to count up from 0, and they are {ids}; use te_cgemm.make_mesh"]
-    return [_NO_NVLINK] if devices and devices[0] in jax.devices() and not _has_nvlink() else []
+    if devices and devices[0] in jax.devices() and not _has_nvlink():
+        return [_NO_NVLINK]
+    return []
 
 
 _has_nvlink = functools.cache(gpus.has_nvlink)
 
 
-def _operand_problems(plan: Plan, weights: Sequence[WeightsPlan], peers: str) -> list[str]:
+def _operand_refusals(plan: Plan, weights: Sequence[WeightsPlan], peers: str) -> list[str]:
     if weights[0].has_block_scales:
         return ["it takes one FP8 scale for each tensor; use Float8CurrentScaling or DelayedScaling"]
-    size, widths = jnp.dtype(plan.dtype).itemsize if weights[0].recipe is None else 1, plan.local_widths(weights)
-    if size > 2:
+    itemsize = jnp.dtype(plan.dtype).itemsize if weights[0].recipe is None else 1
+    widths = plan.local_widths(weights)
+    if itemsize > 2:
         return [f"it multiplies bfloat16, float16 or FP8, not {jnp.dtype(plan.dtype).name}; cast the input"]
-    if any(width * size % _ALIGNMENT for width in widths):
-        multiple = _ALIGNMENT // size
+    if any(width * itemsize % _TMA_ALIGNMENT for width in widths):
+        multiple = _TMA_ALIGNMENT // itemsize
         return [f"one device's weights must have multiples of {multiple} features, not {widths}; pad them"]
-    tokens, is_mlp = math.prod(plan.local_token_shape), len(plan.products) > 1
+    tokens = math.prod(plan.local_token_shape)
     if plan.group.size == 1 or not (tokens and all(widths)):  # No kernel is launched.
         return []
+
+    is_mlp = len(plan.products) > 1
     outer = 1 if is_mlp else math.prod(plan.local_token_shape[: plan.tokens.sequence_dim])
-    gather, scatter = (
-        Tiling(Tiles(), gathers, plan.group.size, outer, tokens // outer, depth, width, size, size, widths[0] * size)
-        for gathers, (depth, width) in ((True, widths), (False, widths[::-1]))
+    hidden, features = widths
+    gather = Tiling(
+        tiles=Tiles(),
+        gathers=True,
+        ranks=plan.group.size,
+        outer=outer,
+        rows=tokens // outer,
+        k=hidden,
+        n=features,
+        operand_bytes=itemsize,
+        result_bytes=itemsize,
+        payload_bytes=hidden * itemsize,
     )
-    if gather.parcel[1] > gather.cargo_bytes:
-        return [f"it sends no fewer than {LINE} bytes at a time; use {LINE // size} features, or a longer sequence"]
-    steps = max(each.ranks * each.count * (each.steps + each.pieces) for each in (gather, scatter))
-    if peers == INTERPRETED and steps > _MOST_INTERPRETED_STEPS:
+    scatter = dataclasses.replace(gather, gathers=False, k=features, n=hidden)
+    if gather.packet_shape[1] > gather.payload_bytes:
+        remedy = f"use {SWIZZLE_BYTES // itemsize} features, or a longer sequence"
+        return [f"it sends no fewer than {SWIZZLE_BYTES} bytes at a time; {remedy}"]
+    steps = max(tiling.ranks * tiling.count * (tiling.k_steps + tiling.subtiles) for tiling in (gather, scatter))
+    if peers == INTERPRETED and steps > _MAX_INTERPRETED_STEPS:
         return [
-            f"a CPU interprets at most {_MOST_INTERPRETED_STEPS} steps of a kernel, and this takes {steps}; "
+            f"a CPU interprets at most {_MAX_INTERPRETED_STEPS} steps of a kernel, and this takes {steps}; "
             "use smaller sizes, or Hopper GPUs"
         ]
     return []

@@ -1,4 +1,4 @@
-"""The process that interprets kernels.
+"""The child process that interprets kernels.
 
 The interpreter has global state, runs JAX programs of its own and cannot recover from an error. Inside the caller's
 program, whose devices hold all of XLA's threads, any of these could hang it.
@@ -20,24 +20,22 @@ from te_cgemm._src.config import environment
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.kernels.sm90.collective_gemm import interpreter
 from te_cgemm._src.kernels.sm90.collective_gemm.peers import Peers
-from te_cgemm._src.kernels.sm90.collective_gemm.problem import Operands, Problem
+from te_cgemm._src.kernels.sm90.collective_gemm.problem import GemmOperands, Problem
 
-_GRACE_S = 0.2
+_GRACE_S = 0.2  # The time that a group's leader gets to queue its request.
 
 
 @dataclass
-class _Helper:
-    line: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+class _InterpreterClient:
+    """The caller's end of the child process, which starts at the first request, and again after a failure."""
+
+    queue: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     process: subprocess.Popen[bytes] | None = None
     failure: Exception | None = None
 
-    def ask(self, *request: object) -> list[np.ndarray]:
+    def run(self, *request: object) -> list[np.ndarray]:
         if self.process is None:
-            start = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve()"
-            env = environment.whole() | {Variable.PLATFORMS: "cpu", "JAX_ENABLE_X64": "0"}
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", start], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env
-            )
+            self.process = _start_process()
         assert self.process.stdin
         assert self.process.stdout
         try:
@@ -54,33 +52,41 @@ class _Helper:
         return outcome
 
 
-_helper = _Helper()
+_client = _InterpreterClient()
 
 
-def interpret(product: Problem, peers: Peers, operands: Operands, leads: bool = True) -> list[np.ndarray]:
-    """Zeros unless this device `leads` its group.
+def interpret(problem: Problem, peers: Peers, operands: GemmOperands, is_leader: bool = True) -> list[np.ndarray]:
+    """Return the kernel's results on the device that leads its group, and zeros on the others.
 
     Every device returns only once this process has no kernel left to interpret, because XLA ends the process if a
     device waits 40 s in a collective.
     """
-    if leads:
-        results = _helper.line.submit(_helper.ask, product, peers, jax.tree.map(np.asarray, operands)).result()
+    if is_leader:
+        results = _client.queue.submit(_client.run, problem, peers, jax.tree.map(np.asarray, operands)).result()
     else:
-        results = [np.zeros(each.shape, each.dtype) for each in product.result_types(operands)]
-        time.sleep(_GRACE_S)  # For the leader to get in line.
-    if failure := _helper.line.submit(lambda: _helper.failure).result():
+        results = [np.zeros(result.shape, result.dtype) for result in problem.result_types(operands)]
+        time.sleep(_GRACE_S)
+    if failure := _client.queue.submit(lambda: _client.failure).result():
         raise failure
     return results
 
 
 def serve() -> None:
-    """Until the caller closes the pipe, or ends."""
+    """Answer requests in the child process, until one fails, or the caller closes the pipe or ends."""
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
+    os.dup2(2, 1)  # Nothing that is printed may get among the replies.
     jax.config.update("jax_disable_most_optimizations", True)
     outcome = None
     with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         while not isinstance(outcome, Exception):
-            pickle.dump(outcome := interpreter.run(*pickle.load(sys.stdin.buffer)), replies)
+            request = pickle.load(sys.stdin.buffer)
+            outcome = interpreter.run(*request)
+            pickle.dump(outcome, replies)
             replies.flush()
     os._exit(0)
+
+
+def _start_process() -> subprocess.Popen[bytes]:
+    script = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve()"
+    env = environment.whole() | {Variable.PLATFORMS: "cpu", "JAX_ENABLE_X64": "0"}
+    return subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
