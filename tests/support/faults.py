@@ -16,7 +16,7 @@ from te_cgemm._src.ops.linear.backends.ring.backend import Ring
 from te_cgemm._src.ops.linear.backends.ring.chunks import Chunks
 from te_cgemm._src.ops.moe import rule as moe_rule
 from te_cgemm._src.ops.moe.queues import Queues
-from te_cgemm._src.ops.moe.routing import Router
+from te_cgemm._src.ops.moe.routing import TopKRouter
 
 DP, TP = "data", "tensor_sequence"
 
@@ -103,9 +103,9 @@ def one_token_at_the_wrong_expert(patch):
     """The first two rows that device 0 sends to different devices change places."""
 
     def swap(window, queues, first, length, rows):
-        slots = window.visit_of_slot
+        slots = window.assignment_of_slot
         swapped = slots.at[jnp.array([0, rows])].set(slots[jnp.array([rows, 0])])
-        return window._replace(visit_of_slot=jnp.where(_on_device(0, 0) & (queues.rank == 0), swapped, slots))
+        return window._replace(assignment_of_slot=jnp.where(_on_device(0, 0) & (queues.rank == 0), swapped, slots))
 
     _wrap(patch, Queues, "window", swap)
 
@@ -113,21 +113,22 @@ def one_token_at_the_wrong_expert(patch):
 def one_token_dropped(patch):
     def drop(window, queues, *_):
         is_spared = ~_on_device(1, 0) | (queues.rank == 0)
-        return window._replace(holds_visit=window.holds_visit.at[5, 0].set(window.holds_visit[5, 0] & is_spared))
+        holds = window.holds_assignment
+        return window._replace(holds_assignment=holds.at[5, 0].set(holds[5, 0] & is_spared))
 
     _wrap(patch, Queues, "window", drop)
 
 
 def weight_applied_twice(patch):
-    _wrap(patch, Router, "weigh", lambda weights, *_: weights * weights)
+    _wrap(patch, TopKRouter, "weigh", lambda weights, *_: weights * weights)
 
 
 def overflow_dropped(patch):
-    patch.setattr(moe_rule, "_with_rounds", lambda experts, queues, main, total, work: total)
+    patch.setattr(moe_rule, "_add_overflow_rounds", lambda experts, queues, pipeline, total, one_round: total)
 
 
 def aux_loss_without_gradient(patch):
-    _wrap(patch, Router, "shares", lambda shares, *_: jax.lax.stop_gradient(shares))
+    _wrap(patch, TopKRouter, "shares", lambda shares, *_: jax.lax.stop_gradient(shares))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Any
 
 from te_cgemm._src.config import contexts
 from te_cgemm._src.config.contexts import MeshResource
-from te_cgemm._src.fp8.recipes import LEFT_OUT, as_recipe
+from te_cgemm._src.fp8.recipes import LEFT_OUT, Recipe, as_recipe
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def autocast(enabled: bool = False, recipe: Any = None, mesh_resource: MeshResou
     Raises:
         NotImplementedError: The recipe, or one of its options, is not supported.
     """
-    chosen: Any = None
+    chosen: Recipe | str | None = None
     if enabled:
         chosen = LEFT_OUT if recipe is None else as_recipe(recipe)
     with contexts.recipe(chosen), contexts.global_shard_guard(mesh_resource):

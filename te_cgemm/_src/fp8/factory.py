@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.compat.pickles import public_in
@@ -23,7 +24,9 @@ from te_cgemm._src.fp8.recipes import (
 )
 from te_cgemm._src.fp8.sets import QuantizerSet, make_set
 
+# The format that has these dtypes for the forward pass and for gradients.
 _FORMATS = {("float8_e4m3fn", "float8_e4m3fn"): Format.E4M3, ("float8_e4m3fn", "float8_e5m2"): Format.HYBRID}
+_DELAYED_SCALING_META = ("scale", "amax_history", "margin", "amax_compute_algo")
 
 
 @public_in("te_cgemm")
@@ -63,14 +66,14 @@ class QuantizeMetaSet:
 
 
 class QuantizerFactory:
-    """Makes the `quantizer_set` that turns FP8 on in a function such as :func:`dense`."""
+    """The factory of the `quantizer_set` that turns FP8 on in a function such as :func:`dense`."""
 
     @staticmethod
     def create_set(
         n_quantizer_sets: int = 1,
         scaling_mode: Any = None,
-        fwd_dtype: Any = None,
-        bwd_dtype: Any = None,
+        fwd_dtype: DTypeLike | None = None,
+        bwd_dtype: DTypeLike | None = None,
         is_2x2x: bool | None = None,
         n_groups: int | None = None,
         checkpoint_name: str | None = None,
@@ -78,17 +81,17 @@ class QuantizerFactory:
         fp8_recipe: Any = None,
         quantize_meta_set: Any = None,
     ) -> Any:
-        """A pytree with the quantizers `.x`, `.kernel` and `.dgrad`. Its gradient is delayed scaling's next state.
+        """Return a pytree of the quantizers `.x`, `.kernel` and `.dgrad`. Its gradient is delayed scaling's next state.
 
         Args:
             n_quantizer_sets: More than 1 gives a tuple of sets.
             scaling_mode, fp8_recipe: A :class:`ScalingMode` or a recipe, ours or TE's. The default is the recipe of
                 the enclosing :func:`autocast`. With none, the set leaves FP8 off.
-            fwd_dtype, bwd_dtype: In place of the recipe's format. The first is `float8_e4m3fn`, and the second is that
+            fwd_dtype, bwd_dtype: They replace the recipe's format. The first is `float8_e4m3fn`, and the second is that
                 or `float8_e5m2`.
             is_2x2x: It changes no result, and is ignored. XLA makes a transposed copy where a GEMM needs one.
-            n_groups: For :func:`grouped_dense` and :func:`moe`, which find their groups themselves. With any recipe
-                but `Float8CurrentScaling` it raises `NotImplementedError`.
+            n_groups: It is meant for :func:`grouped_dense` and :func:`moe`, which find their groups themselves. With
+                any recipe but `Float8CurrentScaling` it raises `NotImplementedError`.
             checkpoint_name: Not supported. Any value but None raises `NotImplementedError`.
             quantize_meta_set: A :class:`QuantizeMetaSet`, ours or TE's, with the state to start from.
 
@@ -101,23 +104,28 @@ class QuantizerFactory:
             )
         if n_quantizer_sets < 1:
             raise ValueError(f"n_quantizer_sets={n_quantizer_sets}: pass 1 or more.")
-        recipe = _in_formats(_recipe_of(scaling_mode, fp8_recipe), fwd_dtype, bwd_dtype)
+        recipe = _with_dtypes(_recipe_of(scaling_mode, fp8_recipe), fwd_dtype, bwd_dtype)
         if n_groups is not None and not isinstance(recipe, Float8CurrentScaling | None):
             raise NotImplementedError(
                 f"create_set(n_groups={n_groups!r}) needs Float8CurrentScaling. Pass that recipe."
             )
 
         def make() -> QuantizerSet:
-            made = make_set(recipe, lambda name, initial: initial)
-            if not made or quantize_meta_set is None:
-                return made
-            return QuantizerSet(*map(_with_meta, made.all(), [quantize_meta_set] * 3, ("x", "kernel", "grad")))
+            quantizers = make_set(recipe, lambda name, initial: initial)
+            if not quantizers or quantize_meta_set is None:
+                return quantizers
+            x, kernel, dgrad = quantizers.all()
+            return QuantizerSet(
+                _with_meta(x, quantize_meta_set, "x"),
+                _with_meta(kernel, quantize_meta_set, "kernel"),
+                _with_meta(dgrad, quantize_meta_set, "grad"),
+            )
 
         return make() if n_quantizer_sets == 1 else tuple(make() for _ in range(n_quantizer_sets))
 
 
 def is_fp8_available(scaling_mode: Any = ScalingMode.CURRENT_TENSOR_SCALING, gpu_id: Any = None) -> tuple[bool, str]:
-    """Whether the current mesh's devices can run this kind of FP8, and if not, why. A CPU can, by emulation.
+    """Return whether the current mesh's devices can run this kind of FP8, and if not, why. A CPU can, by emulation.
 
     Args:
         scaling_mode: A :class:`ScalingMode`, ours or Transformer Engine's.
@@ -139,7 +147,8 @@ def _recipe_of(scaling_mode: Any, recipe: Any) -> Recipe | None:
         return current_recipe() if recipe is None else as_recipe(recipe)
     if recipe is not None:
         raise ValueError("create_set got both scaling_mode and fp8_recipe. Pass one of them.")
-    if (name := getattr(scaling_mode, "name", None)) not in ScalingMode.__members__:
+    name = getattr(scaling_mode, "name", None)
+    if name not in ScalingMode.__members__:
         modes = ", ".join(ScalingMode.__members__)
         raise NotImplementedError(
             f"scaling_mode={name or scaling_mode!r} is not supported. Pass a ScalingMode of {modes}."
@@ -147,19 +156,22 @@ def _recipe_of(scaling_mode: Any, recipe: Any) -> Recipe | None:
     return ScalingMode[str(name)].value
 
 
-def _in_formats(recipe: Recipe | None, forward: Any, backward: Any) -> Recipe | None:
+def _with_dtypes(recipe: Recipe | None, fwd_dtype: DTypeLike | None, bwd_dtype: DTypeLike | None) -> Recipe | None:
+    """Return the recipe in the format that has these dtypes. One that is None stays as the recipe has it."""
     if recipe is None:
         return None
-    usual = next(names for names, each in _FORMATS.items() if each is recipe.fp8_format)
-    names = jnp.dtype(forward or usual[0]).name, jnp.dtype(backward or usual[1]).name
+    usual_fwd, usual_bwd = next(names for names, fp8_format in _FORMATS.items() if fp8_format is recipe.fp8_format)
+    names = (jnp.dtype(fwd_dtype or usual_fwd).name, jnp.dtype(bwd_dtype or usual_bwd).name)
     if names not in _FORMATS:
         raise ValueError(f"fwd_dtype and bwd_dtype are {names}. Pass {' or '.join(map(str, _FORMATS))}.")
     return dataclasses.replace(recipe, fp8_format=_FORMATS[names])
 
 
-def _with_meta(quantizer: Quantizer, metas: Any, role: str) -> Quantizer:
-    given, recipe = dict(getattr(metas, role).get_kwargs_dictionary()), quantizer.recipe
-    known = ("scale", "amax_history", "margin", "amax_compute_algo") * isinstance(recipe, DelayedScaling)
+def _with_meta(quantizer: Quantizer, meta_set: QuantizeMetaSet, role: str) -> Quantizer:
+    """Return the quantizer with the state and the options that `meta_set` gives for this role."""
+    given = dict(getattr(meta_set, role).get_kwargs_dictionary())
+    recipe = quantizer.recipe
+    known = _DELAYED_SCALING_META if isinstance(recipe, DelayedScaling) else ()
     if unknown := given.keys() - known:
         raise ValueError(
             f"quantize_meta_set.{role} has {min(unknown)}, which {type(recipe).__name__} lacks. Omit it, or pass "
@@ -168,7 +180,8 @@ def _with_meta(quantizer: Quantizer, metas: Any, role: str) -> Quantizer:
     if not isinstance(recipe, DelayedScaling):
         return quantizer
     has_only_a_scale = "scale" in given and "amax_history" not in given
-    scale, history = (jnp.asarray(given.pop(name, getattr(quantizer, name)), jnp.float32) for name in known[:2])
+    scale = jnp.asarray(given.pop("scale", quantizer.scale), jnp.float32)
+    history = jnp.asarray(given.pop("amax_history", quantizer.amax_history), jnp.float32)
     if scale.size != 1 or history.ndim != 1:
         raise ValueError(
             f"quantize_meta_set.{role} has a scale of shape {scale.shape} and an amax_history of shape "

@@ -13,8 +13,10 @@ from te_cgemm._src.hardware.specs import ADA, BLACKWELL
 
 
 def device_problem(recipe: Recipe, mesh: AnyMesh | None) -> str:
+    """Return why the mesh's devices cannot run the recipe, or "" if they can."""
     needed = BLACKWELL if isinstance(recipe, MXFP8BlockScaling) else ADA
-    if (found := compute_capability(mesh)) is None or found >= needed:
+    found = compute_capability(mesh)
+    if found is None or found >= needed:
         return ""
     remedy = "Use Float8CurrentScaling or DelayedScaling" if found >= ADA else "Turn FP8 off"
     return f"{type(recipe).__name__} needs compute capability {needed}; this GPU has {found}. {remedy}."

@@ -59,7 +59,7 @@ class MXFP8BlockScaling:
 
 Recipe = Float8CurrentScaling | DelayedScaling | MXFP8BlockScaling
 RECIPES: dict[str, type[Recipe]] = {
-    each.__name__: each for each in (Float8CurrentScaling, DelayedScaling, MXFP8BlockScaling)
+    kind.__name__: kind for kind in (Float8CurrentScaling, DelayedScaling, MXFP8BlockScaling)
 }
 # Fields of Transformer Engine's recipes that change a GEMM's result, with the only value that is supported.
 _FIXED = {
@@ -89,14 +89,15 @@ def stored_recipe() -> Recipe | None:
 
 
 def as_recipe(recipe: Any) -> Recipe:
-    """One of ours, from one of ours or of Transformer Engine's."""
+    """Return our form of a recipe, which may be ours or Transformer Engine's."""
     name = type(recipe).__name__
     if name not in RECIPES:
         raise NotImplementedError(f"The recipe {name} is not supported. Use te_cgemm.recipe.{', '.join(RECIPES)}.")
     for field, supported in _FIXED.items():
         if getattr(recipe, field, supported) != supported:
             raise NotImplementedError(f"{name}({field}={getattr(recipe, field)!r}) is not supported. Pass {supported}.")
-    if (format_name := getattr(recipe.fp8_format, "name", None)) not in Format.__members__:
+    format_name = getattr(recipe.fp8_format, "name", None)
+    if format_name not in Format.__members__:
         raise ValueError(f"{name}(fp8_format={recipe.fp8_format!r}): pass Format.E4M3 or Format.HYBRID.")
     values = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(RECIPES[name])}
     values["fp8_format"] = Format[str(format_name)]

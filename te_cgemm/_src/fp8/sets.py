@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from te_cgemm._src.compat.pickles import public_in
 from te_cgemm._src.fp8.quantizer import Quantizer
@@ -13,7 +13,7 @@ from te_cgemm._src.fp8.recipes import DelayedScaling, Format, Recipe
 
 NVTE_FP8_COLLECTION_NAME = "fp8_metas"
 HOOK_COLLECTION = "_overwrite_with_gradient"  # Flax's name, which TE uses for the state of its hook.
-# From a variable's name and its initial value, the value to use.
+# It takes a variable's name and its initial value, and returns the value to use.
 StateStore = Callable[[str, jax.Array], jax.Array]
 
 
@@ -21,7 +21,7 @@ StateStore = Callable[[str, jax.Array], jax.Array]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class QuantizerSet:
-    """For the input, the kernel and the output's gradient."""
+    """The quantizers of the input, the kernel and the output's gradient."""
 
     x: Quantizer | None = None
     kernel: Quantizer | None = None
@@ -33,14 +33,14 @@ class QuantizerSet:
         return self.x, self.kernel, self.dgrad
 
     def __bool__(self) -> bool:
-        return any(each is not None for each in (self.x, self.kernel, self.dgrad))
+        return any(quantizer is not None for quantizer in (self.x, self.kernel, self.dgrad))
 
 
 noop_quantizer_set = QuantizerSet()
 
 
 def make_set(recipe: Recipe | None, store: StateStore, postfix: str = "") -> QuantizerSet:
-    """Delayed scaling's state comes from `store`, under Transformer Engine's names."""
+    """Return a set for the recipe. Delayed scaling's state comes from `store`, under Transformer Engine's names."""
     if recipe is None:
         return noop_quantizer_set
 
@@ -55,13 +55,13 @@ def make_set(recipe: Recipe | None, store: StateStore, postfix: str = "") -> Qua
     return QuantizerSet(make("x"), make("kernel"), make("grad"))
 
 
-def dtype_of(recipe: Recipe, role: str) -> Any:
+def dtype_of(recipe: Recipe, role: str) -> DTypeLike:
     return jnp.float8_e5m2 if role == "grad" and recipe.fp8_format is Format.HYBRID else jnp.float8_e4m3fn
 
 
-def require_set(argument: str, value: Any) -> QuantizerSet:
+def require_set(argument: str, value: object) -> QuantizerSet:
     if not isinstance(value, QuantizerSet):
         raise TypeError(f"{argument} is a {type(value)}: pass one from te_cgemm.QuantizerFactory.create_set().")
     if value:
-        value.all()
+        value.all()  # It raises if a quantizer is missing.
     return value

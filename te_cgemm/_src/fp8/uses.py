@@ -30,32 +30,48 @@ def watched(quantizers: QuantizerSet, operands: Any) -> QuantizerSet:
 
 @jax.custom_jvp
 def _advances(scale: jax.Array, operands: Any) -> jax.Array:
+    """Return 0 if `operands` are differentiated and `scale` is not, and else 1."""
     return jnp.float32(1)
 
 
-def _look_at_tangents(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
-    answer = jnp.float32(not isinstance(tangents[0], SymbolicZero))
+def _advances_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
+    scale_tangent, _ = tangents
+    answer = jnp.float32(not isinstance(scale_tangent, SymbolicZero))
     return answer, SymbolicZero(jax.typeof(answer))
 
 
-_advances.defjvp(_look_at_tangents, symbolic_zeros=True)
+_advances.defjvp(_advances_jvp, symbolic_zeros=True)
 
 
 def shared(sets: Sequence[QuantizerSet]) -> QuantizerSet:
-    """One set for layers that share a GEMM. Its scales clip none of their tensors, and each gets its next state."""
-    return sets[0] if len(sets) == 1 or not jax.tree.leaves(sets) else _shared(tuple(sets))
+    """Return one set for layers that share a GEMM.
+
+    Its scales clip none of their tensors, and each layer gets its next state.
+    """
+    if len(sets) == 1 or not jax.tree.leaves(sets):
+        return sets[0]
+    return _shared(tuple(sets))
 
 
 @jax.custom_vjp
 def _shared(sets: tuple[QuantizerSet, ...]) -> QuantizerSet:
     def merged(*quantizers: Quantizer) -> Quantizer:
-        mended = [each.mended() for each in quantizers]
+        mended = [quantizer.mended() for quantizer in quantizers]
         largest = jax.tree.map(lambda *leaves: reduce(jnp.maximum, leaves), *mended)
         all_have_a_history = jnp.array([quantizer.amax_history for quantizer in mended]).any(-1).all()
         scale = jnp.array([quantizer.scale for quantizer in mended]).min(0)
         return dataclasses.replace(largest, scale=scale, amax_history=largest.amax_history * all_have_a_history)
 
-    return QuantizerSet(*map(merged, *(each.all() for each in sets)))
+    by_role = zip(*(quantizers.all() for quantizers in sets), strict=True)
+    return QuantizerSet(*(merged(*quantizers) for quantizers in by_role))
 
 
-_shared.defvjp(lambda sets: (_shared(sets), [None] * len(sets)), lambda uses, state: ((state,) * len(uses),))
+def _shared_fwd(sets: tuple[QuantizerSet, ...]) -> tuple[QuantizerSet, list[None]]:
+    return _shared(sets), [None] * len(sets)  # The backward pass needs only the number of sets.
+
+
+def _shared_bwd(placeholders: list[None], next_state: QuantizerSet) -> tuple[tuple[QuantizerSet, ...]]:
+    return ((next_state,) * len(placeholders),)
+
+
+_shared.defvjp(_shared_fwd, _shared_bwd)

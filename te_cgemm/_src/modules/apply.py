@@ -1,4 +1,4 @@
-"""Each layer's computation, from its options and its parameters."""
+"""Each layer's computation. `layer` is always the Linen module, which an NNX layer keeps for its options."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -30,8 +30,10 @@ _MLP_WEIGHTS = ("wi_kernel", "wo_kernel")
 
 
 def apply_norm(layer: Any, params: Params, x: jax.Array) -> jax.Array:
-    options = layer.layernorm_type, layer.zero_centered_gamma, layer.epsilon
-    return normalize(floating("inputs", x), params["scale"], params.get("ln_bias"), *options)
+    x = floating("inputs", x)
+    gamma = params["scale"]
+    beta = params.get("ln_bias")
+    return normalize(x, gamma, beta, layer.layernorm_type, layer.zero_centered_gamma, layer.epsilon)
 
 
 def apply_dense(
@@ -43,7 +45,8 @@ def apply_dense(
     quantizers: QuantizerSet,
     owns_input: bool = False,
 ) -> jax.Array:
-    x, dims = floating("x", x), as_tuple(layer.axis)
+    x = floating("x", x)
+    dims = as_tuple(layer.axis)
     projection = dense_projection(
         x,
         params["kernel"],
@@ -55,7 +58,8 @@ def apply_dense(
         quantizers,
     )
     y = project(x, replace(projection, owns_input=owns_input))
-    return low_rank.added_to(y, x) if (low_rank := _low_rank(layer, params, op)) else y
+    low_rank = _low_rank(layer, params, op)
+    return low_rank.added_to(y, x) if low_rank else y
 
 
 def apply_norm_dense(
@@ -64,10 +68,9 @@ def apply_norm_dense(
     normed = _apply_leading_norm(layer, params, x)
     owns_input = layer.enable_layernorm and not layer.return_layernorm_output
     y = apply_dense(layer, params, normed, layer.dot_input_axes, op, quantizers, owns_input)
-    return (
-        y if layer.depth_scaling is None else y / layer.depth_scaling,
-        normed if layer.return_layernorm_output else None,
-    )
+    if layer.depth_scaling is not None:
+        y = y / layer.depth_scaling
+    return y, normed if layer.return_layernorm_output else None
 
 
 def apply_norm_mlp(
@@ -79,54 +82,67 @@ def apply_norm_mlp(
     dropout: Function | None,
     gathered: Gathered,
 ) -> tuple[jax.Array, jax.Array | None]:
-    names = [each.lower() if isinstance(each, str) else each for each in layer.activations]
-    if names[0] in ("linear", "clamped_linear"):
-        names.reverse()  # As Transformer Engine does, so that its checkpoints mean the same here.
-    intermediate = Intermediate(
-        Activation.parse("activations", names, layer.activation_params), layer.ffn1_ckpt_name, dropout
-    )
-    inputs = [layout_of(name, getattr(layer, name), x.ndim) for name in ("dot_1_input_axes", "dot_2_input_axes")]
-    projections = _projections(layer, params, collective, inputs, quantizers)
-    up, down = (
-        replace(
-            each,
-            weights=Weights(params[name], gathered.get(name)),
-            low_rank=_low_rank(layer, params, each.settings.op, name.removesuffix("kernel")),
-        )
-        for each, name in zip(projections, _MLP_WEIGHTS, strict=True)
-    )
+    functions = [function.lower() if isinstance(function, str) else function for function in layer.activations]
+    if functions[0] in ("linear", "clamped_linear"):
+        functions.reverse()  # As Transformer Engine does, so that its checkpoints mean the same here.
+    activation = Activation.parse("activations", functions, layer.activation_params)
+    intermediate = Intermediate(activation, layer.ffn1_ckpt_name, dropout)
+    input_layouts = [
+        layout_of("dot_1_input_axes", layer.dot_1_input_axes, x.ndim),
+        layout_of("dot_2_input_axes", layer.dot_2_input_axes, x.ndim),
+    ]
+
+    def completed(projection: Projection, prefix: str) -> Projection:
+        """Add the kernel's gathered copy and its low-rank adapter, where there are any."""
+        name = f"{prefix}kernel"
+        weights = Weights(params[name], gathered.get(name))
+        return replace(projection, weights=weights, low_rank=_low_rank(layer, params, projection.settings.op, prefix))
+
+    up, down = _projections(layer, params, collective, input_layouts, quantizers)
+    up = completed(up, "wi_")
+    down = completed(down, "wo_")
     normed = _apply_leading_norm(layer, params, x)
     y = checkpoint_name(project_twice(normed, up, intermediate, down), layer.ffn2_ckpt_name)
     return y, normed if layer.return_layernorm_output else None
 
 
-def overlap_mlp(layer: Any, params: Params, work: Callable[[jax.Array], Any], x: jax.Array, call: Any) -> Any:
+def overlap_mlp(
+    layer: Any, params: Params, work: Callable[[jax.Array], Any], x: jax.Array, call: Callable[..., Any]
+) -> tuple[Any, Callable[..., Any]]:
+    """Return `work(x)`, and the function to use in place of `call`. Both run in one overlap scope, if that gains."""
     if not (layer.collective_gemm and params) or contexts.collectives_off.value:
         return work(x), call
     x = floating("x", x)
-    if not gains_from_an_overlap_scope(x, _projections(layer, params, True, [None, None], [noop_quantizer_set] * 2)):
+    projections = _projections(layer, params, True, [None, None], [noop_quantizer_set, noop_quantizer_set])
+    if not gains_from_an_overlap_scope(x, projections):
         return work(x), call
     layouts = {
         name: layout_of(argument, known_names(getattr(layer, argument)), params[name].ndim)
         for name, argument in zip(_MLP_WEIGHTS, ("kernel_axes_1", "kernel_axes_2"), strict=True)
     }
-    with (scope := OverlapScope()).running():
+    scope = OverlapScope()
+    with scope.running():
         result, gathered = overlap(work, x, params, layouts)
 
-    def following(*args: Any, **options: Any) -> Any:
+    def call_in_scope(*args: Any, **options: Any) -> Any:
         with scope.running():
             return call(*args, **options, _gathered=gathered)
 
-    return result, following
+    return result, call_in_scope
 
 
 def _projections(
-    layer: Any, params: Params, collective: bool, inputs: Sequence[Layout | None], quantizers: Sequence[QuantizerSet]
+    layer: Any,
+    params: Params,
+    collective: bool,
+    input_layouts: Sequence[Layout | None],
+    quantizers: Sequence[QuantizerSet],
 ) -> tuple[Projection, Projection]:
+    ops = (CollectiveOp.ALL_GATHER, CollectiveOp.REDUCE_SCATTER) if collective else (CollectiveOp.NONE,) * 2
     return mlp_projections(
-        (CollectiveOp.ALL_GATHER, CollectiveOp.REDUCE_SCATTER) if collective else (CollectiveOp.NONE,) * 2,
+        ops,
         layer.transpose_batch_sequence,
-        inputs,
+        input_layouts,
         [params[name] for name in _MLP_WEIGHTS],
         [params.get("wi_bias"), params.get("wo_bias")],
         [known_names(layer.kernel_axes_1), known_names(layer.kernel_axes_2)],
@@ -145,5 +161,6 @@ def _apply_leading_norm(layer: Any, params: Params, x: jax.Array) -> jax.Array:
 def _low_rank(layer: Any, params: Params, op: CollectiveOp, prefix: str = "") -> LowRank | None:
     if not layer.enable_low_rank_adaptation:
         return None
-    down, up = (params[f"{prefix}lora_{each}_kernel"] for each in "ab")
+    down = params[f"{prefix}lora_a_kernel"]
+    up = params[f"{prefix}lora_b_kernel"]
     return LowRank(down, up, layer.low_rank_adaptation_alpha, op, layer.transpose_batch_sequence)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from jax.typing import DTypeLike
 
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.compat.pickles import public_in
@@ -14,11 +15,9 @@ from te_cgemm._src.core.collective_op import CollectiveOp, require_op
 from te_cgemm._src.fp8.recipes import Recipe, current_recipe, stored_recipe
 from te_cgemm._src.fp8.sets import NVTE_FP8_COLLECTION_NAME, QuantizerSet, make_set
 from te_cgemm._src.modules import apply, parameters
-from te_cgemm._src.modules.parameters import Initializer, Parameter
+from te_cgemm._src.modules.parameters import AxisNames, Initializer, Parameter
 from te_cgemm._src.ops.linear.activation import Function
 from te_cgemm._src.ops.linear.weights import Gathered
-
-Names = tuple[str | None, ...]
 
 
 def _unboxed(boxed: Mapping[str, Any]) -> dict[str, jax.Array]:
@@ -32,29 +31,26 @@ def quantizers_of(module: nn.Module, collection: str, recipe: Recipe | None, pos
     def store(name: str, initial: jax.Array) -> jax.Array:
         return module.variable(collection, name, lambda: initial).value
 
-    used, stored = recipe or current_recipe(), recipe or stored_recipe()
+    used = recipe or current_recipe()
+    stored = recipe or stored_recipe()
     if stored != used and module.is_initializing() and module.is_mutable_collection(collection):
-        make_set(stored, store, postfix)
+        make_set(stored, store, postfix)  # This only creates the variables.
     return make_set(used, store, postfix)
 
 
 class Layer(nn.Module):
     def __post_init__(self) -> None:
-        parameters.refuse_lacking_options(self)
+        parameters.refuse_unsupported_options(self)
         super().__post_init__()
 
     @nn.nowrap
-    def _declare(self, wanted: Sequence[Parameter], dtype: Any) -> dict[str, jax.Array]:
-        boxed = {
-            each.name: self.param(
-                each.name,
-                nn.with_logical_partitioning(each.init, each.axes),
-                each.shape,
-                each.dtype or dtype,
-                unbox=False,
+    def _declare(self, wanted: Sequence[Parameter], dtype: DTypeLike) -> dict[str, jax.Array]:
+        boxed = {}
+        for parameter in wanted:
+            init = nn.with_logical_partitioning(parameter.init, parameter.axes)
+            boxed[parameter.name] = self.param(
+                parameter.name, init, parameter.shape, parameter.dtype or dtype, unbox=False
             )
-            for each in wanted
-        }
         return _unboxed(boxed)
 
     @nn.nowrap
@@ -63,6 +59,7 @@ class Layer(nn.Module):
 
     @nn.nowrap
     def _only_needs_shapes(self) -> bool:
+        """Return whether this is `init` without a mesh, which then runs the layer without its collectives."""
         return self.is_initializing() and ambient_mesh() is None
 
     @nn.nowrap
@@ -77,17 +74,17 @@ class LayerNorm(Layer):
     Args:
         epsilon, layernorm_type, zero_centered_gamma: As for :func:`te_cgemm.layernorm_dense`.
         scale_init, scale_axes, bias_init, bias_axes: Initializers and logical axes of the parameters.
-        dtype: That of the parameters. The result has the input's.
+        dtype: The dtype of the parameters. The result has the input's.
     """
 
     epsilon: float = 1e-6
     layernorm_type: str = "layernorm"
     zero_centered_gamma: bool = False
     scale_init: Initializer | None = None
-    scale_axes: Names = ("embed",)
+    scale_axes: AxisNames = ("embed",)
     bias_init: Initializer = nn.initializers.zeros
-    bias_axes: Names = ("embed",)
-    dtype: Any = jnp.float32
+    bias_axes: AxisNames = ("embed",)
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -105,7 +102,7 @@ class DenseGeneral(Layer):
         use_bias: Whether there is a bias.
         kernel_init, bias_init: Initializers. The kernel's default is a truncated normal, scaled by its fan-in.
         kernel_axes, bias_axes, input_axes: A logical axis name, or None, for each dim of that array.
-        dtype: That of the parameters. The result has the input's.
+        dtype: The dtype of the parameters. The result has the input's.
         transpose_batch_sequence: Whether the input is [sequence, batch, hidden].
         collective_op: The collective to hide behind the GEMM.
         enable_low_rank_adaptation, low_rank_adaptation_dim, low_rank_adaptation_alpha: Whether to add the input's
@@ -116,16 +113,16 @@ class DenseGeneral(Layer):
 
     features: Iterable[int] | int
     kernel_init: Initializer | None = None
-    kernel_axes: Names = ()
+    kernel_axes: AxisNames = ()
     use_bias: bool = True
     bias_init: Initializer = nn.initializers.zeros
-    bias_axes: Names = ()
+    bias_axes: AxisNames = ()
     enable_low_rank_adaptation: bool = False
     low_rank_adaptation_dim: int = 32
     low_rank_adaptation_alpha: float | None = None
     axis: Iterable[int] | int = -1
-    dtype: Any = jnp.float32
-    input_axes: Names = ()
+    dtype: DTypeLike = jnp.float32
+    input_axes: AxisNames = ()
     transpose_batch_sequence: bool = False
     quantization_checkpoint_name: str | None = None
     collective_op: CollectiveOp = CollectiveOp.NONE
@@ -134,9 +131,8 @@ class DenseGeneral(Layer):
     def __call__(self, inputs: jax.Array) -> jax.Array:
         contracted = tuple(inputs.shape[dim] for dim in parameters.as_tuple(self.axis))
         params = self._declare(parameters.of_dense(self, contracted), self.dtype)
-        return apply.apply_dense(
-            self, params, inputs, self.input_axes, self._op(self.collective_op), self._quantizers()
-        )
+        op = self._op(self.collective_op)
+        return apply.apply_dense(self, params, inputs, self.input_axes, op, self._quantizers())
 
 
 @public_in("te_cgemm.flax")
@@ -158,22 +154,22 @@ class LayerNormDenseGeneral(Layer):
     epsilon: float = 1e-6
     zero_centered_gamma: bool = False
     scale_init: Initializer | None = None
-    scale_axes: Names = ("embed",)
+    scale_axes: AxisNames = ("embed",)
     ln_bias_init: Initializer = nn.initializers.zeros
-    ln_bias_axes: Names = ("embed",)
+    ln_bias_axes: AxisNames = ("embed",)
     kernel_init: Initializer | None = None
-    kernel_axes: Names = ()
+    kernel_axes: AxisNames = ()
     use_bias: bool = False
     bias_init: Initializer = nn.initializers.zeros
-    bias_axes: Names = ()
+    bias_axes: AxisNames = ()
     return_layernorm_output: bool = False
     enable_low_rank_adaptation: bool = False
     low_rank_adaptation_dim: int = 32
     low_rank_adaptation_alpha: float | None = None
     axis: Iterable[int] | int = -1
-    dtype: Any = jnp.float32
-    layernorm_input_axes: Names | None = None
-    dot_input_axes: Names | None = None
+    dtype: DTypeLike = jnp.float32
+    layernorm_input_axes: AxisNames | None = None
+    dot_input_axes: AxisNames | None = None
     depth_scaling: float | None = None
     transpose_batch_sequence: bool = False
     quantization_checkpoint_name: str | None = None
@@ -209,16 +205,16 @@ class LayerNormMLP(Layer):
     epsilon: float = 1e-6
     zero_centered_gamma: bool = False
     scale_init: Initializer | None = None
-    scale_axes: Names = ("embed",)
+    scale_axes: AxisNames = ("embed",)
     ln_bias_init: Initializer = nn.initializers.zeros
-    ln_bias_axes: Names = ("embed",)
+    ln_bias_axes: AxisNames = ("embed",)
     kernel_init: Initializer | None = None
-    kernel_axes_1: Names = ("embed", "act", "mlp")
-    kernel_axes_2: Names = ("mlp", "embed")
+    kernel_axes_1: AxisNames = ("embed", "act", "mlp")
+    kernel_axes_2: AxisNames = ("mlp", "embed")
     use_bias: bool = False
     bias_init: Initializer = nn.initializers.zeros
-    bias_axes_1: Names = ("act", "mlp")
-    bias_axes_2: Names = ("embed",)
+    bias_axes_1: AxisNames = ("act", "mlp")
+    bias_axes_2: AxisNames = ("embed",)
     return_layernorm_output: bool = False
     activations: Sequence[str | Function] = ("gelu",)
     activation_params: Mapping[str, float] | None = None
@@ -229,10 +225,10 @@ class LayerNormMLP(Layer):
     low_rank_adaptation_dim: int = 32
     low_rank_adaptation_alpha: float | None = None
     axis: Iterable[int] | int = -1
-    dtype: Any = jnp.float32
-    layernorm_input_axes: Names | None = None
-    dot_1_input_axes: Names | None = None
-    dot_2_input_axes: Names | None = None
+    dtype: DTypeLike = jnp.float32
+    layernorm_input_axes: AxisNames | None = None
+    dot_1_input_axes: AxisNames | None = None
+    dot_2_input_axes: AxisNames | None = None
     ffn1_ckpt_name: str = "ffn1"
     ffn2_ckpt_name: str = "ffn2"
     transpose_batch_sequence: bool = False
@@ -257,14 +253,15 @@ class LayerNormMLP(Layer):
     def __call__(
         self, inputs: jax.Array, deterministic: bool = False, *, _gathered: Gathered | None = None
     ) -> tuple[jax.Array, jax.Array | None]:
-        hidden, dropout = inputs.shape[-1], None
-        params = self._declare(parameters.of_mlp(self, hidden), self.dtype)
+        params = self._declare(parameters.of_mlp(self, inputs.shape[-1]), self.dtype)
+        dropout = None
         if self.intermediate_dropout_rate and not deterministic:
-            rate, dims = self.intermediate_dropout_rate, self.intermediate_hidden_dropout_dims
-            dropout = partial(
-                nn.Dropout(rate, dims, rng_collection=self.intermediate_dropout_rng_name), deterministic=False
+            dropout_layer = nn.Dropout(
+                self.intermediate_dropout_rate,
+                self.intermediate_hidden_dropout_dims,
+                rng_collection=self.intermediate_dropout_rng_name,
             )
+            dropout = partial(dropout_layer, deterministic=False)
         collective = self.collective_gemm and not self._only_needs_shapes()
-        return apply.apply_norm_mlp(
-            self, params, inputs, collective, [self._quantizers(f"_{i}") for i in (0, 1)], dropout, _gathered or {}
-        )
+        quantizers = [self._quantizers("_0"), self._quantizers("_1")]
+        return apply.apply_norm_mlp(self, params, inputs, collective, quantizers, dropout, _gathered or {})

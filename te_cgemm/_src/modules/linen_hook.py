@@ -22,7 +22,7 @@ def make_dot_general_cls(
     kernel_axes: LogicalAxes = None,
     transpose_batch_sequence: bool = False,
 ) -> type[nn.Module]:
-    """:func:`te_cgemm.collective_dot_general` as a module class, for the `dot_general_cls=` of a stock Linen layer.
+    """Return :func:`te_cgemm.collective_dot_general` as a module class, for a stock Linen layer's `dot_general_cls=`.
 
     As in TE, delayed scaling's state is in the collection "_overwrite_with_gradient".
 

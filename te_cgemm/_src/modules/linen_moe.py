@@ -1,4 +1,4 @@
-"""The Linen mixture of experts. Fields keep Transformer Engine's order, and ours come last."""
+"""The Linen MoE block. Fields keep Transformer Engine's order, and ours come last."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,18 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from jax.typing import DTypeLike
 
 from te_cgemm._src.compat.pickles import public_in
 from te_cgemm._src.config.contexts import MeshResource
 from te_cgemm._src.fp8.recipes import as_recipe, current_recipe
 from te_cgemm._src.fp8.sets import make_set
 from te_cgemm._src.modules import parameters
-from te_cgemm._src.modules.linen import Layer, Names
-from te_cgemm._src.modules.parameters import Initializer
+from te_cgemm._src.modules.linen import Layer
+from te_cgemm._src.modules.parameters import AxisNames, Initializer
 from te_cgemm._src.ops.moe.api import WI_AXES, WO_AXES, moe
+from te_cgemm._src.ops.moe.block import MoeResults
 from te_cgemm._src.ops.moe.plan import HEADROOM
-
-Results = tuple[jax.Array, jax.Array | None, jax.Array]
 
 
 @public_in("te_cgemm.flax")
@@ -30,7 +30,7 @@ class MoEBlock(Layer):
         use_expert_routing_bias: Whether there is an "expert_bias", which is always in float32.
         kernel_init, bias_init, expert_bias_init: Initializers. The kernels' default is TE's truncated normal, whose
             fan-in counts all experts together.
-        dtype: That of the parameters and the auxiliary loss. The output has the input's.
+        dtype: The dtype of the parameters and the auxiliary loss. The output has the input's.
         quantization_recipe: `Float8CurrentScaling` turns FP8 on. The default is that of the enclosing `autocast`.
         num_experts, num_experts_per_tok, activation_type, score_function, use_pre_softmax: As for the function.
         num_groups, group_topk, scaling_factor, aux_loss_coeff, recv_capacity_per_rank, headroom: As for the function.
@@ -49,17 +49,17 @@ class MoEBlock(Layer):
     scaling_factor: float = 1.0
     use_expert_routing_bias: bool = False
     aux_loss_coeff: float = 0.0
-    gate_kernel_axes: Names = ()
-    wi_kernel_axes: Names = WI_AXES
-    wo_kernel_axes: Names = WO_AXES
-    input_axes: Names = ()
+    gate_kernel_axes: AxisNames = ()
+    wi_kernel_axes: AxisNames = WI_AXES
+    wo_kernel_axes: AxisNames = WO_AXES
+    input_axes: AxisNames = ()
     mesh_resource: MeshResource | None = None
     quant_before_fsdp_ag: bool = False
     use_cudnn_fusion: bool = True
     apply_topk_weights_early: bool = False
     recv_capacity_per_rank: int | None = None
     dispatch_checkpoint_name: str | None = None
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
     kernel_init: Initializer | None = None
     bias_init: Initializer = nn.initializers.zeros
     expert_bias_init: Initializer = nn.initializers.zeros
@@ -68,15 +68,18 @@ class MoEBlock(Layer):
     headroom: float = HEADROOM
 
     @nn.compact
-    def __call__(self, inputs: jax.Array) -> Results:
-        params = self._declare(parameters.of_mixture(self, inputs.shape[-1]), self.dtype)
-        alone = {"mesh_resource": MeshResource()} if self._only_needs_shapes() else {}
-        return apply_mixture(self, params, inputs, **alone)
+    def __call__(self, inputs: jax.Array) -> MoeResults:
+        params = self._declare(parameters.of_moe(self, inputs.shape[-1]), self.dtype)
+        if self._only_needs_shapes():
+            return apply_moe(self, params, inputs, mesh_resource=MeshResource())
+        return apply_moe(self, params, inputs)
 
 
-def apply_mixture(layer: MoEBlock, params: Mapping[str, Any], x: jax.Array, **changes: Any) -> Results:
+def apply_moe(layer: MoEBlock, params: Mapping[str, Any], x: jax.Array, **overrides: Any) -> MoeResults:
+    """Call `moe` with each of the layer's fields that is one of its options, and with `overrides` in their place."""
     recipe = as_recipe(layer.quantization_recipe) if layer.quantization_recipe else current_recipe()
     quantizers = make_set(recipe, lambda name, initial: initial)
     options = {name: getattr(layer, name) for name in (moe.__kwdefaults__ or {}) if hasattr(layer, name)}
     options |= {"num_experts": layer.num_experts, "num_experts_per_tok": layer.num_experts_per_tok}
-    return moe(x, **params, **options | changes, quantizer_sets=(quantizers, quantizers))
+    options |= overrides
+    return moe(x, **params, **options, quantizer_sets=(quantizers, quantizers))

@@ -14,11 +14,11 @@ from te_cgemm._src.core.collective_op import CollectiveOp
 from te_cgemm._src.core.logical import names_for_nnx, with_sharding_constraint_by_logical_axes
 from te_cgemm._src.fp8.recipes import Recipe, as_recipe, current_recipe, stored_recipe
 from te_cgemm._src.fp8.sets import QuantizerSet, make_set
-from te_cgemm._src.modules import apply, linen, parameters
-from te_cgemm._src.modules import linen_moe as linen_mixture
+from te_cgemm._src.modules import apply, linen, linen_moe, parameters
 from te_cgemm._src.modules.parameters import Parameter
 from te_cgemm._src.ops.linear.api.hook import CollectiveDotGeneral, collective_dot_general
 from te_cgemm._src.ops.linear.weights import Gathered
+from te_cgemm._src.ops.moe.block import MoeResults
 
 try:
     from flax import nnx
@@ -35,7 +35,10 @@ class Fp8Meta(nnx.Variable):
 
 
 class _AxisNames(tuple):
-    """NNX takes a name that has no rule for a mesh axis. These names equal the user's, but read as NNX needs them."""
+    """Logical axis names that equal the user's, but read as NNX needs them.
+
+    NNX would take a name that has no rule for the name of a mesh axis.
+    """
 
     def __iter__(self) -> Iterator[Any]:
         return iter(names_for_nnx(self[:]))
@@ -64,16 +67,18 @@ class _Layer(_HoldsFp8State):
     def __init__(
         self, options: Any, wanted: Sequence[Parameter], rngs: nnx.Rngs, postfixes: Sequence[str] = ("",)
     ) -> None:
-        self.options, self.parameter_names = nnx.static(options), tuple(each.name for each in wanted)
-        for each in wanted:
-            value = each.init(rngs.params(), each.shape, each.dtype or options.dtype)
+        """Create the parameters, and FP8 state under each of the `postfixes`. `options` is the Linen layer."""
+        self.options = nnx.static(options)
+        self.parameter_names = tuple(parameter.name for parameter in wanted)
+        for parameter in wanted:
+            value = parameter.init(rngs.params(), parameter.shape, parameter.dtype or options.dtype)
             if ambient_mesh() is not None:
-                value = with_sharding_constraint_by_logical_axes(value, each.axes)
-            # Flax's own eager sharding would refuse axes that do not divide, and a missing mesh.
-            metadata: dict[str, Any] = (
-                {"out_sharding": _AxisNames(each.axes), "eager_sharding": False} if each.axes else {}
-            )
-            setattr(self, each.name, nnx.Param(value, **metadata))
+                value = with_sharding_constraint_by_logical_axes(value, parameter.axes)
+            metadata: dict[str, Any] = {}
+            if parameter.axes:
+                # Flax's own eager sharding would refuse axes that do not divide, and a missing mesh.
+                metadata = {"out_sharding": _AxisNames(parameter.axes), "eager_sharding": False}
+            setattr(self, parameter.name, nnx.Param(value, **metadata))
         for postfix in postfixes:
             self._add_state(stored_recipe(), postfix)
 
@@ -84,7 +89,8 @@ class _Layer(_HoldsFp8State):
 @public_in("te_cgemm.nnx")
 class DotGeneral(_HoldsFp8State):
     def __init__(self, recipe: Recipe | None, hook: CollectiveDotGeneral) -> None:
-        self.recipe, self.hook = nnx.static(recipe), nnx.static(hook)
+        self.recipe = nnx.static(recipe)
+        self.hook = nnx.static(hook)
         self._add_state(recipe or stored_recipe())
 
     def __call__(self, *operands: Any, **options: Any) -> jax.Array:
@@ -99,7 +105,7 @@ def make_dot_general_cls(
     Delayed scaling's state is in :class:`Fp8Meta` variables.
 
     Args:
-        recipe, collective_op, options: As for Linen.
+        recipe, collective_op, options: The arguments of the Linen function.
     """
     return partial(DotGeneral, recipe and as_recipe(recipe), collective_dot_general(collective_op, **options))
 
@@ -110,7 +116,8 @@ class LayerNorm(_Layer):
 
     def __init__(self, in_features: int, *, rngs: nnx.Rngs, **options: Any) -> None:
         layer = linen.LayerNorm(parent=None, **options)
-        super().__init__(layer, parameters.of_norm(layer, in_features, layer.bias_init, layer.bias_axes), rngs, ())
+        wanted = parameters.of_norm(layer, in_features, layer.bias_init, layer.bias_axes)
+        super().__init__(layer, wanted, rngs, postfixes=())
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return apply.apply_norm(self.options, self._params(), x)
@@ -123,7 +130,7 @@ class DenseGeneral(_Layer):
     Args:
         in_features, features: The dims that are contracted, and those that take their place.
         rngs: Its stream "params" draws the initial values, which are sharded at once under a mesh.
-        options: Those of the Linen layer.
+        options: The options of the Linen layer.
     """
 
     def __init__(
@@ -169,17 +176,19 @@ class LayerNormMLP(_Layer):
             )
 
     def overlap_with(self, work: Callable[[jax.Array], Any], x: jax.Array) -> tuple[Any, Callable[..., Any]]:
-        """As :meth:`te_cgemm.flax.LayerNormMLP.overlap_with`."""
+        """Run `work(x)` so that it and this layer overlap, as :meth:`te_cgemm.flax.LayerNormMLP.overlap_with` does."""
         return apply.overlap_mlp(self.options, self._params(), work, x, self)
 
     def __call__(
         self, inputs: jax.Array, deterministic: bool | None = None, *, _gathered: Gathered | None = None
     ) -> tuple[jax.Array, jax.Array | None]:
-        """By default dropout follows `train()` and `eval()`."""
-        drops = hasattr(self, "dropout") and not (
-            self.dropout.deterministic if deterministic is None else deterministic
-        )
-        dropout = partial(self.dropout, deterministic=False) if drops else None
+        """Apply the layer. By default dropout follows `train()` and `eval()`."""
+        dropout = None
+        if hasattr(self, "dropout"):
+            if deterministic is None:
+                deterministic = self.dropout.deterministic
+            if not deterministic:
+                dropout = partial(self.dropout, deterministic=False)
         quantizers = [self._quantizers("_0"), self._quantizers("_1")]
         return apply.apply_norm_mlp(
             self.options, self._params(), inputs, self.options.collective_gemm, quantizers, dropout, _gathered or {}
@@ -191,9 +200,9 @@ class MoEBlock(_Layer):
     """:class:`te_cgemm.flax.MoEBlock` for NNX, with the arguments of :class:`DenseGeneral` but `features`."""
 
     def __init__(self, in_features: int, *, rngs: nnx.Rngs, **options: Any) -> None:
-        layer = linen_mixture.MoEBlock(parent=None, **options)
+        layer = linen_moe.MoEBlock(parent=None, **options)
         with global_shard_guard(layer.mesh_resource):
-            super().__init__(layer, parameters.of_mixture(layer, in_features), rngs, ())
+            super().__init__(layer, parameters.of_moe(layer, in_features), rngs, postfixes=())
 
-    def __call__(self, inputs: jax.Array) -> linen_mixture.Results:
-        return linen_mixture.apply_mixture(self.options, self._params(), inputs)
+    def __call__(self, inputs: jax.Array) -> MoeResults:
+        return linen_moe.apply_moe(self.options, self._params(), inputs)

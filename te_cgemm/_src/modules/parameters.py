@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.nn import initializers
+from jax.typing import DTypeLike
 
 from te_cgemm._src.core.logical import EXPERT_AXES
 from te_cgemm._src.ops.linear.api.norm import canonical_norm_type
 
 Initializer = Callable[..., jax.Array]
 Dims = tuple[int, ...]
+AxisNames = tuple[str | None, ...]
 
 
 @dataclass(frozen=True)
@@ -20,16 +22,17 @@ class Parameter:
     name: str
     shape: Dims
     init: Initializer
-    axes: tuple[Any, ...]
-    dtype: Any = None  # If it is not the layer's.
+    axes: AxisNames
+    dtype: DTypeLike | None = None  # None stands for the layer's.
 
 
 def as_tuple(value: Iterable[int] | int) -> Dims:
     return tuple(map(int, value)) if isinstance(value, Iterable) else (int(value),)
 
 
-def refuse_lacking_options(layer: Any) -> None:
-    if (name := getattr(layer, "quantization_checkpoint_name", None)) is not None:
+def refuse_unsupported_options(layer: Any) -> None:
+    name = getattr(layer, "quantization_checkpoint_name", None)
+    if name is not None:
         raise NotImplementedError(
             f"{type(layer).__name__}(quantization_checkpoint_name={name!r}) is not supported. Leave it out."
         )
@@ -37,71 +40,83 @@ def refuse_lacking_options(layer: Any) -> None:
 
 def of_dense(layer: Any, inputs: Dims) -> list[Parameter]:
     features = as_tuple(layer.features)
-    kernel = Parameter("kernel", inputs + features, _kernel_init(layer), layer.kernel_axes)
-    bias = [Parameter("bias", features, layer.bias_init, layer.bias_axes)] * layer.use_bias
-    return [kernel, *bias, *_of_low_rank(layer, "", inputs, features, kernel.init)]
+    init = _kernel_init(layer)
+    parameters = [Parameter("kernel", inputs + features, init, layer.kernel_axes)]
+    if layer.use_bias:
+        parameters.append(Parameter("bias", features, layer.bias_init, layer.bias_axes))
+    return parameters + _of_low_rank(layer, "", inputs, features, init)
 
 
 def of_norm_dense(layer: Any, hidden: int) -> list[Parameter]:
-    return of_leading_norm(layer, hidden) + sorted(of_dense(layer, (hidden,)), key=lambda each: each.name == "bias")
+    norm = of_leading_norm(layer, hidden)
+    # In this layer the bias draws its key last, after the low-rank kernels.
+    dense = sorted(of_dense(layer, (hidden,)), key=lambda parameter: parameter.name == "bias")
+    return norm + dense
 
 
 def of_leading_norm(layer: Any, hidden: int) -> list[Parameter]:
     return of_norm(layer, hidden, layer.ln_bias_init, layer.ln_bias_axes) if layer.enable_layernorm else []
 
 
-def of_norm(layer: Any, hidden: int, bias_init: Initializer, bias_axes: tuple[Any, ...]) -> list[Parameter]:
+def of_norm(layer: Any, hidden: int, bias_init: Initializer, bias_axes: AxisNames) -> list[Parameter]:
     default = initializers.zeros if layer.zero_centered_gamma else initializers.ones
-    scale = Parameter("scale", (hidden,), layer.scale_init or default, layer.scale_axes)
-    centers = canonical_norm_type("layernorm_type", layer.layernorm_type) == "layernorm"
-    return [scale, *[Parameter("ln_bias", (hidden,), bias_init, bias_axes)] * centers]
+    parameters = [Parameter("scale", (hidden,), layer.scale_init or default, layer.scale_axes)]
+    if canonical_norm_type("layernorm_type", layer.layernorm_type) == "layernorm":
+        parameters.append(Parameter("ln_bias", (hidden,), bias_init, bias_axes))
+    return parameters
 
 
 def of_mlp(layer: Any, hidden: int) -> list[Parameter]:
-    count, ffn, init = len(layer.activations), layer.intermediate_dim, _kernel_init(layer)
+    activations = len(layer.activations)
+    ffn = layer.intermediate_dim
+    init = _kernel_init(layer)
 
-    def one_by_one(key: jax.Array, shape: Sequence[int], dtype: Any) -> jax.Array:
-        """So that each activation's kernel gets the fan-in of `hidden`."""
+    def init_per_activation(key: jax.Array, shape: Sequence[int], dtype: DTypeLike) -> jax.Array:
+        """Draw each activation's kernel by itself, so that it gets the fan-in of `hidden`."""
         kernels = []
-        for _ in range(count):
-            key, own = jax.random.split(key)
-            kernels.append(init(own, (hidden, shape[-1]), dtype))
+        for _ in range(activations):
+            key, subkey = jax.random.split(key)
+            kernels.append(init(subkey, (hidden, shape[-1]), dtype))
         return jnp.stack(kernels, axis=1, dtype=dtype)
 
-    kernels = [
-        Parameter("wi_kernel", (hidden, count, ffn), one_by_one, layer.kernel_axes_1),
+    parameters = [
+        Parameter("wi_kernel", (hidden, activations, ffn), init_per_activation, layer.kernel_axes_1),
         Parameter("wo_kernel", (ffn, hidden), init, layer.kernel_axes_2),
     ]
-    biases = [
-        Parameter("wi_bias", (count, ffn), layer.bias_init, layer.bias_axes_1),
-        Parameter("wo_bias", (hidden,), layer.bias_init, layer.bias_axes_2),
-    ]
-    adapters = _of_low_rank(layer, "wi_", (hidden,), (count, ffn), one_by_one)
-    adapters += _of_low_rank(layer, "wo_", (ffn,), (hidden,), init)
-    return of_leading_norm(layer, hidden) + kernels + biases * layer.use_bias + adapters
+    if layer.use_bias:
+        parameters.append(Parameter("wi_bias", (activations, ffn), layer.bias_init, layer.bias_axes_1))
+        parameters.append(Parameter("wo_bias", (hidden,), layer.bias_init, layer.bias_axes_2))
+    parameters += _of_low_rank(layer, "wi_", (hidden,), (activations, ffn), init_per_activation)
+    parameters += _of_low_rank(layer, "wo_", (ffn,), (hidden,), init)
+    return of_leading_norm(layer, hidden) + parameters
 
 
-def of_mixture(layer: Any, hidden: int) -> list[Parameter]:
-    experts, ffn, init = layer.num_experts, layer.intermediate_size, _kernel_init(layer)
-    kernels = [
+def of_moe(layer: Any, hidden: int) -> list[Parameter]:
+    experts = layer.num_experts
+    ffn = layer.intermediate_size
+    init = _kernel_init(layer)
+    parameters = [
         Parameter("gate_kernel", (hidden, experts), init, layer.gate_kernel_axes),
         Parameter("wi", (experts, hidden, 2 * ffn), init, layer.wi_kernel_axes),
         Parameter("wo", (experts, ffn, hidden), init, layer.wo_kernel_axes),
     ]
-    biases = [
-        Parameter(f"{name}_bias", (experts, width), layer.bias_init, (EXPERT_AXES, axis))
-        for name, width, axis in (("wi_0", ffn, "mlp"), ("wi_1", ffn, "mlp"), ("wo", hidden, "embed"))
-    ]
-    for_routing = Parameter("expert_bias", (experts,), layer.expert_bias_init, (EXPERT_AXES,), jnp.float32)
-    return kernels + biases * layer.use_ffn_bias + [for_routing] * layer.use_expert_routing_bias
+    if layer.use_ffn_bias:
+        parameters.append(Parameter("wi_0_bias", (experts, ffn), layer.bias_init, (EXPERT_AXES, "mlp")))
+        parameters.append(Parameter("wi_1_bias", (experts, ffn), layer.bias_init, (EXPERT_AXES, "mlp")))
+        parameters.append(Parameter("wo_bias", (experts, hidden), layer.bias_init, (EXPERT_AXES, "embed")))
+    if layer.use_expert_routing_bias:
+        parameters.append(Parameter("expert_bias", (experts,), layer.expert_bias_init, (EXPERT_AXES,), jnp.float32))
+    return parameters
 
 
 def _of_low_rank(layer: Any, prefix: str, inputs: Dims, features: Dims, init: Initializer) -> list[Parameter]:
     if not layer.enable_low_rank_adaptation:
         return []
-    if (rank := layer.low_rank_adaptation_dim) < 1:
+    rank = layer.low_rank_adaptation_dim
+    if rank < 1:
         raise ValueError(f"{type(layer).__name__}(low_rank_adaptation_dim={rank}): pass 1 or more.")
-    down, up = (*inputs, *features[:-1], rank), (*features[:-1], rank, features[-1])
+    down = (*inputs, *features[:-1], rank)
+    up = (*features[:-1], rank, features[-1])
     return [
         Parameter(f"{prefix}lora_a_kernel", down, init, (None,) * len(down)),
         Parameter(f"{prefix}lora_b_kernel", up, initializers.zeros, (None,) * len(up)),

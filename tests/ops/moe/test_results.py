@@ -53,7 +53,7 @@ def test_each_router_without_a_mesh(options):
     assert_right(given, **options, scaling_factor=2.5, aux_loss_coeff=50.0)
 
 
-def test_over_a_capacity_the_overflow_is_reported_and_exactly_that_many_visits_are_lost():
+def test_over_a_capacity_the_overflow_is_reported_and_exactly_that_many_assignments_are_lost():
     given, capacity = favouring(operands((4, 12)), 1), 40
     is_chosen = np.asarray(plain(**given, **SMALL)[2])
     turns = is_chosen.T.reshape(4, -1).cumsum(1).reshape(8, -1).T  # By expert, and then in the batch's order.

@@ -14,7 +14,7 @@ _COLUMNS_MULTIPLE = 128
 
 
 class VocabularySizing(Sizing):
-    """The layers' output features are the vocabulary."""
+    """The sizes of the loss, whose vocabulary is the layers' number of output features."""
 
     def for_speed(self, flags: SizeFlags, mesh: MeshSizes) -> Shapes:
         vocabulary = round_up(self.usual(flags).vocabulary, _COLUMNS_MULTIPLE * mesh.tpsp)

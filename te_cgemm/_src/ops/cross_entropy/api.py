@@ -34,7 +34,7 @@ def linear_cross_entropy(
     vocabulary_size: int | None = None,
     kernel_axes: LogicalAxes = None,
 ) -> jax.Array:
-    """The softmax cross-entropy of the logits `x @ kernel`, of which no device ever holds its whole share.
+    """Return the softmax cross-entropy of the logits `x @ kernel`, of which no device ever holds its whole share.
 
     The logits have x's dtype, and the softmax is in float32. It also works without a mesh.
 
@@ -53,14 +53,15 @@ def linear_cross_entropy(
         ValueError: The shapes do not match, an option is unknown, or the mesh has no TPSP axis.
         TypeError: The labels are not integers, or `z_loss` is not a Python number.
     """
-    x, kernel = arguments.floating("x", x), arguments.floating("kernel", kernel)
+    x = arguments.floating("x", x)
+    kernel = arguments.floating("kernel", kernel)
     if x.ndim < 2 or kernel.ndim != 2 or x.shape[-1] != kernel.shape[0] or not kernel.size:
         raise ValueError(
             f"x has shape {x.shape} and kernel {kernel.shape}: pass [batch, sequence, hidden] and "
             "[hidden, vocabulary]. An embedding table needs `.T`."
         )
-    labels = _labels(labels, x.shape[:-1])
-    kernel, columns = _divisible(kernel)
+    labels = _checked_labels(labels, x.shape[:-1])
+    kernel, columns = _pad_vocabulary(kernel)
     vocabulary = columns if vocabulary_size is None else vocabulary_size
     if not isinstance(vocabulary, numbers.Integral) or not 0 < int(vocabulary) <= columns:
         raise ValueError(f"vocabulary_size={vocabulary!r}: pass a whole number from 1 to {columns}.")
@@ -79,10 +80,12 @@ def linear_cross_entropy(
         losses = plain_losses(plain_dense(x, projection), labels, int(vocabulary), float(z_loss))
     if reduction == "none":
         return losses
-    return losses.sum() if reduction == "sum" else losses.sum() / jnp.maximum((labels >= 0).sum(), 1)
+    if reduction == "sum":
+        return losses.sum()
+    return losses.sum() / jnp.maximum((labels >= 0).sum(), 1)
 
 
-def _labels(labels: Any, shape: tuple[int, ...]) -> jax.Array:
+def _checked_labels(labels: Any, shape: tuple[int, ...]) -> jax.Array:
     if not jnp.issubdtype(getattr(labels, "dtype", float), jnp.integer):
         found = getattr(labels, "dtype", type(labels).__name__)
         raise TypeError(f"labels is of {found}: pass an array of integers, with each token's place in the vocabulary.")
@@ -91,16 +94,19 @@ def _labels(labels: Any, shape: tuple[int, ...]) -> jax.Array:
     return jnp.asarray(labels).astype(jnp.int32)
 
 
-def _divisible(kernel: jax.Array) -> tuple[jax.Array, int]:
-    """With padding, so that TPSP divides its columns, and how many there were on all devices together."""
-    mesh, columns = ambient_mesh(), kernel.shape[1]
+def _pad_vocabulary(kernel: jax.Array) -> tuple[jax.Array, int]:
+    """Return the kernel, padded so that TPSP divides its columns, and how many it had on all devices together."""
+    mesh = ambient_mesh()
+    columns = kernel.shape[1]
     tpsp = roles_of(mesh).tpsp if mesh else ()
     if not (mesh and tpsp):
         return kernel, columns
     if tpsp[0] in mesh.manual_axes:
         return kernel, columns * size_of(tpsp, mesh)
     padding = -columns % size_of(tpsp, mesh)
-    return jnp.pad(kernel, ((0, 0), (0, padding))) if padding else kernel, columns
+    if padding:
+        kernel = jnp.pad(kernel, ((0, 0), (0, padding)))
+    return kernel, columns
 
 
 def _dispatched(x: jax.Array, projection: Projection) -> LossCall | None:

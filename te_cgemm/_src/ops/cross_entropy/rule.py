@@ -5,12 +5,14 @@ logits, and its backward pass only scales them. Each token's own cotangent comes
 pass of the unreduced loss computes the logits again.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.lax import PrecisionLike
+from jax.typing import DTypeLike
 
 from te_cgemm._src.compat.variance import vary_over, varying_axes, without_needless_variance
 from te_cgemm._src.config.environment import Variable
@@ -29,62 +31,72 @@ NAME = "loss"  # What `explain` shows in a backend's place.
 
 @dataclass(frozen=True)
 class Loss:
+    """Everything about one call of the loss that is known while it is traced."""
+
     plan: Plan | None  # None without a mesh.
     vocabulary: int
     z_loss: float
-    precision: Any
+    precision: PrecisionLike
 
     @property
-    def axes(self) -> Axes:
-        """Those that split the tokens."""
+    def token_axes(self) -> Axes:
+        """The mesh axes that split the tokens."""
         return axes_in(self.plan.seq_sharded_layout) if self.plan else ()
 
-    def pieces(self, dtype: Any) -> Pieces:
+    def pieces(self, dtype: DTypeLike) -> Pieces:
         # A sum's gradients are added up before they are scaled, which float16 has not the range for.
-        is_narrow = dtype == jnp.bfloat16 and not Variable.REDUCE_IN_FLOAT32.is_on()
+        sums_in_bfloat16 = dtype == jnp.bfloat16 and not Variable.REDUCE_IN_FLOAT32.is_on()
+        partial_dtype = dtype if sums_in_bfloat16 else _accumulator_dtype(dtype)
         collectives = Collectives(self.plan.group) if self.plan else NoCollectives()
-        return Pieces(collectives, self.vocabulary, self.z_loss, self.precision, dtype if is_narrow else _wide(dtype))
+        return Pieces(collectives, self.vocabulary, self.z_loss, self.precision, partial_dtype)
 
     def matrix(self, x: jax.Array, weights: jax.Array) -> jax.Array:
-        cast = weights.astype(x.dtype)
-        return to_matrix(self.plan, self.plan.weights, [Weights(cast)], varying_axes(x)) if self.plan else cast
+        """Return the weights in x's dtype, gathered over FSDP."""
+        weights = weights.astype(x.dtype)
+        if self.plan is None:
+            return weights
+        return to_matrix(self.plan, self.plan.weights, [Weights(weights)], varying_axes(x))
 
-    def summed(self, weights: jax.Array, d_matrix: jax.Array) -> jax.Array:
-        return to_gradients(self.plan, self.plan.weights, [Weights(weights)], d_matrix)[0] if self.plan else d_matrix
+    def dp_all_reduce(self, weights: jax.Array, wgrad: jax.Array) -> jax.Array:
+        """Sum the wgrad over the devices that saw other tokens, and leave it laid out like `weights`."""
+        if self.plan is None:
+            return wgrad
+        (reduced,) = to_gradients(self.plan, self.plan.weights, [Weights(weights)], wgrad)
+        return reduced
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def run(loss: Loss, reduction: str, x: jax.Array, weights: jax.Array, labels: jax.Array) -> Any:
-    """Each token's loss, or their sum, or their mean over the tokens that have a label."""
-    plan, axes, reduces = loss.plan, loss.axes, reduction != "none"
-
-    def on_device(x: jax.Array, weights: jax.Array, labels: jax.Array) -> Any:
-        operands = x, weights, labels
-        varying = set(axes).union(*map(varying_axes, operands))
-        # Over the axes of a user's own shard_map, the weights' gradient is summed by JAX, after it has been scaled.
-        weights = vary_over(weights, varying - set(axes))
-        flat = vary_over(x, varying).reshape(-1, x.shape[-1]), weights, vary_over(labels, varying).ravel()
-        if not reduces:
-            return without_needless_variance(_each(loss, *flat), operands).reshape(labels.shape)
-        count = jnp.maximum(jax.lax.psum((flat[2] >= 0).sum(), axes), 1) if reduction == "mean" else 1
-        factor, one = (jnp.asarray(value, _wide(x.dtype)) for value in (1 / count, 1))
-        # Applied to the logits' gradient, it spares the weights' a pass of its own. In float16 that would underflow.
-        return _total(loss, *flat, one) * factor if x.dtype == jnp.float16 else _total(loss, *flat, factor)
-
+def run(loss: Loss, reduction: str, x: jax.Array, weights: jax.Array, labels: jax.Array) -> jax.Array:
+    """Return each token's loss, or their sum, or their mean over the tokens that have a label."""
+    plan = loss.plan
+    on_device = partial(_on_device, loss, reduction)
     if plan is None:
         return on_device(x, weights, labels)
-    tokens = plan.seq_sharded_layout
-    of_labels = Sharded(tokens, pad_with=-1)
-    inputs = Sharded((*tokens, ()), pad_with=0), Sharded(plan.weights[0].layout), of_labels
-    return on_shards(plan, on_device, inputs, REPLICATED if reduces else of_labels)(x, weights, labels)
+    token_layout = plan.seq_sharded_layout
+    per_token = Sharded(token_layout, pad_with=-1)
+    inputs = (Sharded((*token_layout, ()), pad_with=0), Sharded(plan.weights[0].layout), per_token)
+    output = per_token if reduction == "none" else REPLICATED
+    return on_shards(plan, on_device, inputs, output)(x, weights, labels)
 
 
-def _scope(direction: str) -> Any:
-    return jax.named_scope(str(Scope(NAME, CollectiveOp.ALL_GATHER.value, direction)))
+def _on_device(loss: Loss, reduction: str, x: jax.Array, weights: jax.Array, labels: jax.Array) -> jax.Array:
+    operands = (x, weights, labels)
+    varying = set(loss.token_axes).union(*map(varying_axes, operands))
+    # Over the axes of a user's own shard_map, the wgrad is summed by JAX, after it has been scaled.
+    weights = vary_over(weights, varying - set(loss.token_axes))
+    rows = vary_over(x, varying).reshape(-1, x.shape[-1])
+    row_labels = vary_over(labels, varying).ravel()
+    if reduction == "none":
+        losses = _unreduced(loss, rows, weights, row_labels)
+        return without_needless_variance(losses, operands).reshape(labels.shape)
 
-
-def _wide(dtype: Any) -> Any:
-    return jnp.promote_types(dtype, jnp.float32)
+    count = jnp.maximum(jax.lax.psum((row_labels >= 0).sum(), loss.token_axes), 1) if reduction == "mean" else 1
+    factor = jnp.asarray(1 / count, _accumulator_dtype(x.dtype))
+    one = jnp.asarray(1, _accumulator_dtype(x.dtype))
+    # Applied to the logits' gradient, the factor spares the wgrad a pass of its own. In float16 that would underflow.
+    if x.dtype == jnp.float16:
+        return _scaled_sum(loss, rows, weights, row_labels, one) * factor
+    return _scaled_sum(loss, rows, weights, row_labels, factor)
 
 
 def _losses(loss: Loss, x: jax.Array, weights: jax.Array, labels: jax.Array) -> jax.Array:
@@ -92,38 +104,59 @@ def _losses(loss: Loss, x: jax.Array, weights: jax.Array, labels: jax.Array) -> 
         return loss.pieces(x.dtype).losses(x, loss.matrix(x, weights), labels)
 
 
-def _sum(loss: Loss, x: jax.Array, weights: jax.Array, labels: jax.Array, factor: jax.Array) -> jax.Array:
-    return factor * jax.lax.psum(_losses(loss, x, weights, labels).sum(), loss.axes)
+def _unreduced_fwd(
+    loss: Loss, x: jax.Array, weights: jax.Array, labels: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    return _losses(loss, x, weights, labels), (x, weights, labels)
 
 
-def _each_backward(loss: Loss, saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+def _unreduced_bwd(
+    loss: Loss, residuals: tuple[jax.Array, ...], cotangent: jax.Array
+) -> tuple[jax.Array, jax.Array, None]:
+    x, weights, labels = residuals
     # Tied to the cotangent, these logits cannot be merged with the forward pass's, which would then stay in memory.
-    x, weights, labels = saved
     x, cotangent = jax.lax.optimization_barrier((x, cotangent))
     with _scope("backward"):
-        _, dx, d_matrix = loss.pieces(x.dtype).with_gradients(x, loss.matrix(x, weights), labels, cotangent)
-        return dx.astype(x.dtype), loss.summed(weights, d_matrix).astype(weights.dtype), None
+        _, dgrad, wgrad = loss.pieces(x.dtype).with_gradients(x, loss.matrix(x, weights), labels, cotangent)
+        return dgrad.astype(x.dtype), loss.dp_all_reduce(weights, wgrad).astype(weights.dtype), None
 
 
-def _total_forward(
+_unreduced = jax.custom_vjp(_losses, nondiff_argnums=(0,))
+_unreduced.defvjp(_unreduced_fwd, _unreduced_bwd)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _scaled_sum(loss: Loss, x: jax.Array, weights: jax.Array, labels: jax.Array, factor: jax.Array) -> jax.Array:
+    """Return `factor` times the sum of the losses of all devices' tokens."""
+    return factor * jax.lax.psum(_losses(loss, x, weights, labels).sum(), loss.token_axes)
+
+
+def _scaled_sum_fwd(
     loss: Loss, x: jax.Array, weights: jax.Array, labels: jax.Array, factor: jax.Array
-) -> tuple[jax.Array, Any]:
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     with _scope("forward"):
-        losses, dx, d_matrix = loss.pieces(x.dtype).with_gradients(x, loss.matrix(x, weights), labels, factor)
-    return factor * jax.lax.psum(losses.sum(), loss.axes), (x, weights, dx, d_matrix)
+        losses, dgrad, wgrad = loss.pieces(x.dtype).with_gradients(x, loss.matrix(x, weights), labels, factor)
+    return factor * jax.lax.psum(losses.sum(), loss.token_axes), (x, weights, dgrad, wgrad)
 
 
-def _total_backward(loss: Loss, saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
-    x, weights, dx, d_matrix = saved
+def _scaled_sum_bwd(
+    loss: Loss, residuals: tuple[jax.Array, ...], cotangent: jax.Array
+) -> tuple[jax.Array, jax.Array, None, None]:
+    x, weights, dgrad, wgrad = residuals
     with _scope("backward"):
         if not varying_axes(x):  # In an unchecked shard_map, the transpose of the sum over devices is another.
-            cotangent = jax.lax.psum(cotangent, loss.axes)
-        # Scaled last, the gradient needs no pass of its own. XLA drops the usual factor of one.
-        d_weights = loss.summed(weights, d_matrix) * cotangent
-        return (dx * cotangent).astype(x.dtype), d_weights.astype(weights.dtype), None, None
+            cotangent = jax.lax.psum(cotangent, loss.token_axes)
+        # Scaled last, the wgrad needs no pass of its own. XLA drops the usual factor of one.
+        wgrad = loss.dp_all_reduce(weights, wgrad) * cotangent
+        return (dgrad * cotangent).astype(x.dtype), wgrad.astype(weights.dtype), None, None
 
 
-_each = jax.custom_vjp(_losses, nondiff_argnums=(0,))
-_each.defvjp(lambda loss, *operands: (_losses(loss, *operands), operands), _each_backward)
-_total = jax.custom_vjp(_sum, nondiff_argnums=(0,))
-_total.defvjp(_total_forward, _total_backward)
+_scaled_sum.defvjp(_scaled_sum_fwd, _scaled_sum_bwd)
+
+
+def _scope(direction: str) -> AbstractContextManager[None]:
+    return jax.named_scope(str(Scope(NAME, CollectiveOp.ALL_GATHER.value, direction)))
+
+
+def _accumulator_dtype(dtype: DTypeLike) -> DTypeLike:
+    return jnp.promote_types(dtype, jnp.float32)

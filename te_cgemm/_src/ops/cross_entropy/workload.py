@@ -33,7 +33,8 @@ class LossWorkload(Workload):
     @cached_property
     def fields(self) -> dict[str, Field]:
         shapes = self.shapes
-        lowest, highest = -_IGNORED_SHARE * shapes.ffn, shapes.ffn - 1
+        lowest = -_IGNORED_SHARE * shapes.ffn
+        highest = shapes.ffn - 1
         deviation = (highest - lowest) / math.sqrt(12)
         labels = self.field(
             "labels", (shapes.batch, shapes.sequence), (DP_AXIS, None), deviation, (lowest + highest) / 2
@@ -46,7 +47,7 @@ class LossWorkload(Workload):
 
     @property
     def cotangent(self) -> Field:
-        """In `check` there is one for each token, and the mean gets their sum."""
+        """The loss's cotangent. In `check` there is one for each token, and the mean gets their sum."""
         if not self.for_check:
             return Field("cotangent", (), (), jnp.dtype("float32"), self.seed)
         x = self.fields["x"]
@@ -61,11 +62,11 @@ class LossWorkload(Workload):
         return jnp.broadcast_to(loss[..., None], self.cotangent.shape) if self.for_check else loss
 
     def variants_to_check(self) -> Sequence[Workload]:
-        """Each of these reductions has a derivative rule of its own."""
+        """Return one reduction for each of the two derivative rules."""
         return [replace(self, reduction=reduction) for reduction in ("none", "mean")]
 
     def trials(self) -> Sequence[Trial]:
-        """The oracle is asked when only a sample of the tokens has a label."""
+        """Return a trial with all labels, and one for the oracle, in which only a sample of the tokens has one."""
         case = f"{self.kind}-{self.reduction}-{self.dtype}"
         operands = self.operands()
         cotangent = self.cotangent.placed_on(self.mesh)
@@ -90,16 +91,17 @@ class LossWorkload(Workload):
         return choose_positions(self.shapes, self.mesh.shape[TPSP_AXIS], self.seed)
 
     def _expected(self, labels: np.ndarray) -> Expected:
-        sample = slice(None), self._positions
+        sample = (slice(None), self._positions)
         count = max(1, int((labels >= 0).sum()))
         is_mean = self.reduction == "mean"
         if is_mean:
             cotangent = np.full(labels.shape, self.cotangent.take().sum(dtype=np.float64) / count)
         else:
             cotangent = self.cotangent.take(sample)[..., 0]
-        x, kernel = self.fields["x"].take(sample), self.fields["kernel"].take()
-        found = oracle.cross_entropy(x, kernel, labels, cotangent, _Z_LOSS)
-        output = np.full(labels.shape, found["output"].sum() / count) if is_mean else found["output"]
-        blocks = np.split(found["d_kernel"], self.mesh.shape[TPSP_AXIS], axis=1)
+        x = self.fields["x"].take(sample)
+        kernel = self.fields["kernel"].take()
+        results = oracle.cross_entropy(x, kernel, labels, cotangent, _Z_LOSS)
+        output = np.full(labels.shape, results["output"].sum() / count) if is_mean else results["output"]
+        blocks = np.split(results["d_kernel"], self.mesh.shape[TPSP_AXIS], axis=1)
         by_block = {("d_kernel", i * block.shape[1]): block for i, block in enumerate(blocks)}
-        return Expected(self._positions, {"output": output[..., None], "d_x": found["d_x"]}, by_block)
+        return Expected(self._positions, {"output": output[..., None], "d_x": results["d_x"]}, by_block)

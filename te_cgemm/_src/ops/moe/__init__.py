@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 ALL_TO_ALL = "all_to_all"
 _MOST_PIECES = 16
 # The numbers of pieces into which each backend may cut the exchange, the usual one first. An exchange is only ever
-# whole or pipelined, so the dense layers' other names, which saved winners hold too, stand for one of those two.
+# whole or pipelined. The dense layers' other backends, which saved winners name too, stand for one of those two.
 PIECES = {PIPELINE: (4, 2, 8), "ring": (4, 2, 8), "ring-bulk": (4, 2, 8), PLAIN: (1,), "xla-early": (1,)}
 
 

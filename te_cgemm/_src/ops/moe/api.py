@@ -1,13 +1,14 @@
-"""The mixture of experts."""
+"""The public function `moe`, and the checks on its arguments."""
 
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
+from jax.typing import DTypeLike
 
 from te_cgemm._src.compat.interception import refuse_a_rule_of_qwix
 from te_cgemm._src.compat.meshes import ambient_mesh
@@ -16,7 +17,7 @@ from te_cgemm._src.config import contexts
 from te_cgemm._src.config.contexts import MeshResource, global_shard_guard
 from te_cgemm._src.core import arguments
 from te_cgemm._src.core.dispatch import dispatch_to_backend
-from te_cgemm._src.core.layout import constrain, known_layout, reduced_axes, retype, typed_layout
+from te_cgemm._src.core.layout import Layout, constrain, known_layout, reduced_axes, retype, typed_layout
 from te_cgemm._src.core.logical import EXPERT_AXES, LogicalAxes, known_names, resolve
 from te_cgemm._src.core.mesh import roles_of, size_of
 from te_cgemm._src.fp8.sets import QuantizerSet, noop_quantizer_set
@@ -25,11 +26,12 @@ from te_cgemm._src.ops.grouped_gemm.operands import require_current_scaling
 from te_cgemm._src.ops.linear.activation import Activation
 from te_cgemm._src.ops.moe import block
 from te_cgemm._src.ops.moe.call import MoeCall, pieces_of
-from te_cgemm._src.ops.moe.plan import HEADROOM, Stored, make_plan
-from te_cgemm._src.ops.moe.routing import SCORES, SOFTMAX, Router
-from te_cgemm._src.ops.moe.rule import Experts, Names
+from te_cgemm._src.ops.moe.plan import HEADROOM, StoredWeights, make_plan
+from te_cgemm._src.ops.moe.routing import SCORES, SOFTMAX, TopKRouter
+from te_cgemm._src.ops.moe.rule import CheckpointNames, Experts
 
-WI_AXES, WO_AXES = (EXPERT_AXES, "embed", "mlp"), (EXPERT_AXES, "mlp", "embed")
+WI_AXES = (EXPERT_AXES, "embed", "mlp")
+WO_AXES = (EXPERT_AXES, "mlp", "embed")
 
 
 def moe(
@@ -59,7 +61,7 @@ def moe(
     gate_kernel_axes: LogicalAxes = (),
     wi_kernel_axes: LogicalAxes = WI_AXES,
     wo_kernel_axes: LogicalAxes = WO_AXES,
-    dtype: Any = jnp.float32,
+    dtype: DTypeLike = jnp.float32,
     recv_capacity_per_rank: int | None = None,
     wi_0_checkpoint_name: str | None = None,
     wi_1_checkpoint_name: str | None = None,
@@ -80,7 +82,7 @@ def moe(
         wi, wo: [experts, hidden, 2 * ffn] with the activation's half first, and [experts, ffn, hidden].
         wi_0_bias, wi_1_bias, wo_bias: [experts, ffn] for each half of `wi`, and [experts, hidden].
         expert_bias: [experts], added to the scores for the choice alone. It gets no gradient. Softmax takes none.
-        num_experts, num_experts_per_tok: How many experts there are, and how many of them a token visits.
+        num_experts, num_experts_per_tok: How many experts there are, and to how many of them a token is assigned.
         activation_type: One of :func:`layernorm_mlp`'s activations. "clamped_silu" is gpt-oss's, which also clamps the
             other half and adds one to it.
         score_function: "softmax", "sigmoid" or "sqrtsoftplus". A token's weights are scaled to add up to one, unless it
@@ -90,14 +92,14 @@ def moe(
         num_groups, group_topk: Cut the experts into that many groups, and choose only from a token's best ones.
         scaling_factor: Multiplies the weights.
         aux_loss_coeff: The factor of the loss that rewards even routing.
-        quantizer_sets: For `wi` and `wo`. Sets for `Float8CurrentScaling` turn FP8 on.
+        quantizer_sets: A pair, for `wi` and `wo`. Sets for `Float8CurrentScaling` turn FP8 on.
         mesh_resource: Names the mesh's axes for this call.
         input_axes, gate_kernel_axes, wi_kernel_axes, wo_kernel_axes: Logical axis names for those arrays.
-        dtype: That of the auxiliary loss.
+        dtype: The dtype of the auxiliary loss.
         recv_capacity_per_rank: The most tokens that one device's experts take. Others add nothing to the output.
         wi_0_checkpoint_name, wi_1_checkpoint_name, dispatch_checkpoint_name, wo_checkpoint_name: Names for the policies
             of `jax.checkpoint`: either of the first two for all that `wi` produces, the third for the tokens that have
-            arrived, and the last for the output.
+            been dispatched, and the last for the output.
         apply_topk_weights_early, quant_before_fsdp_ag, use_cudnn_fusion: They tune TE's kernels, and are ignored.
         cudnn_native_weight_layout: Not supported. True raises `NotImplementedError`.
         headroom: How many times its even share one device may send to another at full speed. More costs memory and
@@ -114,7 +116,7 @@ def moe(
     refuse_a_rule_of_qwix()
     if cudnn_native_weight_layout:
         raise NotImplementedError("cudnn_native_weight_layout is not supported. Pass wi as [experts, hidden, 2 * ffn].")
-    router = _router(
+    router = _make_router(
         num_experts,
         num_experts_per_tok,
         score_function,
@@ -126,55 +128,68 @@ def moe(
     )
     if not isinstance(headroom, numbers.Real) or not 1 <= float(headroom) < math.inf:
         raise ValueError(f"headroom={headroom!r}: pass a Python number of 1 or more. The EP size covers any routing.")
-    capacity = None if recv_capacity_per_rank is None else _count("recv_capacity_per_rank", recv_capacity_per_rank)
+    capacity = None
+    if recv_capacity_per_rank is not None:
+        capacity = _positive_int("recv_capacity_per_rank", recv_capacity_per_rank)
     if not isinstance(quantizer_sets, tuple | list) or len(quantizer_sets) != 2:
         raise TypeError("quantizer_sets: pass a pair, from te_cgemm.QuantizerFactory.create_set(2).")
-    up, down = (require_current_scaling("quantizer_sets", each) for each in quantizer_sets)
+    up_quantizers = require_current_scaling("quantizer_sets", quantizer_sets[0])
+    down_quantizers = require_current_scaling("quantizer_sets", quantizer_sets[1])
+    in_fp8 = bool(up_quantizers or down_quantizers)
     other_half = "clamped_linear" if activation_type == "clamped_silu" else "linear"
     activation = Activation.parse("activation_type", (activation_type, other_half), None)
-    names = (dispatch_checkpoint_name,), (wi_0_checkpoint_name, wi_1_checkpoint_name), (wo_checkpoint_name,)
+    checkpoint_names = CheckpointNames(
+        dispatched=_given_names(dispatch_checkpoint_name),
+        hidden=_given_names(wi_0_checkpoint_name, wi_1_checkpoint_name),
+        output=_given_names(wo_checkpoint_name),
+    )
 
     with global_shard_guard(mesh_resource), global_shard_guard(_resource_without_a_mesh()):
-        x, mesh = arguments.floating("x", x), ambient_mesh() or AbstractMesh((), ())
+        x = arguments.floating("x", x)
+        mesh = ambient_mesh() or AbstractMesh((), ())
         if x.ndim < 2 or not x.size:
             raise ValueError(f"x has shape {x.shape}: pass [batch, sequence, hidden], with at least one token.")
-        ep = tuple(axis for axis in roles_of(mesh).ep if axis in mesh.manual_axes)
-        given = gate_kernel, wi, wo, wi_0_bias, wi_1_bias, wo_bias, expert_bias
-        found = _parameters(router, x.shape[-1], math.ceil(router.experts / size_of(ep, mesh)), *given)
-        if router.weighs_all_alike:
-            found = found._replace(gate=_never_trained(found.gate))
-
-        def layout(argument: str, axes: LogicalAxes, array: jax.Array) -> Any:
-            return resolve(argument, known_names(axes), array.ndim, ambient_mesh())
-
-        x = constrain(x, of_x := layout("input_axes", input_axes, x), mesh)
-        found = found._replace(
-            gate=constrain(found.gate, layout("gate_kernel_axes", gate_kernel_axes, found.gate), mesh)
+        # Inside a shard_map over EP, the caller has the weights of one device's experts only.
+        manual_ep_axes = tuple(axis for axis in roles_of(mesh).ep if axis in mesh.manual_axes)
+        experts_given = math.ceil(router.experts / size_of(manual_ep_axes, mesh))
+        parameters = _checked_parameters(
+            router, x.shape[-1], experts_given, gate_kernel, wi, wo, wi_0_bias, wi_1_bias, wo_bias, expert_bias
         )
-        stored = [
-            Stored(array.shape, layout(argument, axes, array), typed_layout(array), reduced_axes(array), hidden_dim)
-            for argument, axes, array, hidden_dim in (
-                ("wi_kernel_axes", wi_kernel_axes, found.wi, 1),
-                ("wo_kernel_axes", wo_kernel_axes, found.wo, 2),
-            )
-        ]
-        sizes: dict[str, Any] = {
-            "experts": router.experts,
-            "per_token": router.per_token,
-            "hidden": x.shape[-1],
-            "ffn": found.wo.shape[1],
-        }
-        hint = (known_layout(x, of_x) or ())[:-1]
-        sizes |= {"dtype": x.dtype, "capacity": capacity, "headroom": float(headroom)}
-        plan = make_plan(mesh, x.shape[:-1], hint, stored, constant_axes((x, found), mesh), **sizes)
-        config = dispatch_to_backend(MoeCall.of(plan, bool(up or down)))
-        saved = Names(*(tuple(filter(None, each)) for each in names))
-        products = GroupedGemms.for_call(
-            plan.visits, (plan.local_experts, plan.hidden, 2 * plan.ffn), x.dtype, None, bool(up or down)
+        gate = _never_trained(parameters.gate) if router.weighs_all_alike else parameters.gate
+
+        x_layout = _logical_layout("input_axes", input_axes, x)
+        x = constrain(x, x_layout, mesh)
+        gate = constrain(gate, _logical_layout("gate_kernel_axes", gate_kernel_axes, gate), mesh)
+        parameters = parameters._replace(gate=gate)
+        stored_wi = _describe_weights("wi_kernel_axes", wi_kernel_axes, parameters.wi, hidden_dim=1)
+        stored_wo = _describe_weights("wo_kernel_axes", wo_kernel_axes, parameters.wo, hidden_dim=2)
+        token_layout = (known_layout(x, x_layout) or ())[:-1]
+        plan = make_plan(
+            mesh,
+            x.shape[:-1],
+            token_layout,
+            stored_wi,
+            stored_wo,
+            constant_axes((x, parameters), mesh),
+            experts=router.experts,
+            per_token=router.per_token,
+            dtype=x.dtype,
+            capacity=capacity,
+            headroom=float(headroom),
         )
-        experts = Experts(plan, config.name, plan.buffers(pieces_of(config)), products, activation, (up, down), saved)
-        y, aux_loss, received = block.run(router, experts, x, found)
-        return retype(y, typed_layout(x), mesh), None if aux_loss is None else aux_loss.astype(dtype), received
+
+        config = dispatch_to_backend(MoeCall.of(plan, in_fp8))
+        local_wi_shape = (plan.local_experts, plan.hidden, 2 * plan.ffn)
+        gemms = GroupedGemms.for_call(plan.assignments, local_wi_shape, x.dtype, None, in_fp8)
+        buffers = plan.buffers(pieces_of(config))
+        experts = Experts(
+            plan, config.name, buffers, gemms, activation, up_quantizers, down_quantizers, checkpoint_names
+        )
+        y, aux_loss, received = block.run(router, experts, x, parameters)
+        y = retype(y, typed_layout(x), mesh)
+        if aux_loss is not None:
+            aux_loss = aux_loss.astype(dtype)
+        return y, aux_loss, received
 
 
 @jax.custom_jvp
@@ -183,7 +198,7 @@ def _never_trained(gate: jax.Array) -> jax.Array:
 
 
 @_never_trained.defjvp
-def _refuse_to_train(primals: Any, tangents: Any) -> Any:
+def _refuse_to_train(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
     raise ValueError(
         "With num_experts_per_tok=1, the softmax over a token's chosen experts is always 1, so gate_kernel would learn "
         "nothing from the output. Pass use_pre_softmax=True. To keep the router as it is, apply jax.lax.stop_gradient "
@@ -192,61 +207,113 @@ def _refuse_to_train(primals: Any, tangents: Any) -> Any:
 
 
 def _resource_without_a_mesh() -> MeshResource | None:
+    """Return a resource that names no axes if there is no mesh. None leaves the current resource in force."""
     if ambient_mesh() is not None:
         return None
-    if (named := contexts.mesh_resource.value) and named.ep_resource:
+    resource = contexts.mesh_resource.value
+    if resource and resource.ep_resource:
         raise ValueError(
-            f"ep_resource={named.ep_resource!r} needs a mesh, and none is set. Call moe under jax.set_mesh."
+            f"ep_resource={resource.ep_resource!r} needs a mesh, and none is set. Call moe under jax.set_mesh."
         )
     return MeshResource()
 
 
-def _count(argument: str, value: Any) -> int:
+def _given_names(*names: str | None) -> tuple[str, ...]:
+    return tuple(name for name in names if name)
+
+
+def _logical_layout(argument: str, axes: LogicalAxes, array: jax.Array) -> Layout | None:
+    return resolve(argument, known_names(axes), array.ndim, ambient_mesh())
+
+
+def _describe_weights(argument: str, axes: LogicalAxes, array: jax.Array, hidden_dim: int) -> StoredWeights:
+    logical_layout = _logical_layout(argument, axes, array)
+    return StoredWeights(array.shape, logical_layout, typed_layout(array), reduced_axes(array), hidden_dim)
+
+
+def _positive_int(argument: str, value: object) -> int:
     if not isinstance(value, numbers.Integral) or not 0 < int(value) < 2**31:
         raise ValueError(f"{argument}={value!r}: pass a Python integer of 1 or more.")
     return int(value)
 
 
-def _router(
-    experts: Any, per_token: Any, score: Any, pre_softmax: bool, groups: Any, kept: Any, scaling: Any, aux_coeff: Any
-) -> Router:
-    experts, per_token = _count("num_experts", experts), _count("num_experts_per_tok", per_token)
+def _make_router(
+    num_experts: int,
+    num_experts_per_tok: int,
+    score_function: object,
+    use_pre_softmax: bool,
+    num_groups: int | None,
+    group_topk: int | None,
+    scaling_factor: float,
+    aux_loss_coeff: float,
+) -> TopKRouter:
+    experts = _positive_int("num_experts", num_experts)
+    per_token = _positive_int("num_experts_per_tok", num_experts_per_tok)
     if per_token > experts:
         raise ValueError(f"num_experts_per_tok={per_token} is above num_experts={experts}. Pass at most that many.")
-    if (name := str(getattr(score, "name", score)).lower().replace("_", "")) not in SCORES:  # TE also has an enum.
-        raise ValueError(f"score_function={score!r}: pass one of {', '.join(map(repr, SCORES))}.")
-    for argument, value in (("scaling_factor", scaling), ("aux_loss_coeff", aux_coeff)):
+    score = str(getattr(score_function, "name", score_function)).lower().replace("_", "")  # TE also has an enum.
+    if score not in SCORES:
+        raise ValueError(f"score_function={score_function!r}: pass one of {', '.join(map(repr, SCORES))}.")
+    for argument, value in (("scaling_factor", scaling_factor), ("aux_loss_coeff", aux_loss_coeff)):
         if not isinstance(value, numbers.Real):
             raise TypeError(f"{argument}={value!r}: pass a Python number.")
-    said = f"num_groups={groups!r}, group_topk={kept!r}"
-    if groups in (None, -1) and kept in (None, -1):
-        groups = kept = 1
-    groups, kept = _count("num_groups", groups), _count("group_topk", kept)
-    if experts % groups or not kept <= min(groups, per_token) or kept * (experts // groups) < per_token:
+    if num_groups in (None, -1) and group_topk in (None, -1):
+        groups = groups_kept = 1
+    else:
+        groups = _positive_int("num_groups", num_groups)
+        groups_kept = _positive_int("group_topk", group_topk)
+    if experts % groups or groups_kept > min(groups, per_token) or groups_kept * (experts // groups) < per_token:
         raise ValueError(
-            f"{said} do not fit {per_token} of {experts} experts. Pass a num_groups that divides num_experts, and a "
-            "group_topk that is at most num_groups and num_experts_per_tok, and whose groups hold enough experts."
+            f"num_groups={num_groups!r}, group_topk={group_topk!r} do not fit {per_token} of {experts} experts. Pass a "
+            "num_groups that divides num_experts, and a group_topk that is at most num_groups and num_experts_per_tok, "
+            "and whose groups hold enough experts."
         )
-    return Router(experts, per_token, name, bool(pre_softmax), groups, kept, float(scaling), float(aux_coeff))
+    return TopKRouter(
+        experts=experts,
+        per_token=per_token,
+        score=score,
+        pre_softmax=bool(use_pre_softmax),
+        groups=groups,
+        groups_kept=groups_kept,
+        scaling=float(scaling_factor),
+        aux_loss_coeff=float(aux_loss_coeff),
+    )
 
 
-def _parameters(router: Router, hidden: int, own: int, *given: Any) -> block.Parameters:
-    """`own` is the number of experts whose weights the caller has. Inside a shard_map over EP that is one device's."""
-    gate, wi, wo, wi_0_bias, wi_1_bias, wo_bias, expert_bias = given
-    if (wo := arguments.floating("wo", wo)).ndim != 3 or not wo.size:
+def _checked_parameters(
+    router: TopKRouter,
+    hidden: int,
+    experts_given: int,
+    gate: jax.Array,
+    wi: jax.Array,
+    wo: jax.Array,
+    wi_0_bias: jax.Array | None,
+    wi_1_bias: jax.Array | None,
+    wo_bias: jax.Array | None,
+    expert_bias: jax.Array | None,
+) -> block.MoeParameters:
+    """Check the arrays' shapes. `experts_given` is the number of experts whose weights the caller has."""
+    wo = arguments.floating("wo", wo)
+    if wo.ndim != 3 or not wo.size:
         raise ValueError(f"wo has shape {wo.shape}: pass [experts, ffn, hidden].")
     if expert_bias is not None and router.score == SOFTMAX:
         raise ValueError('expert_bias does not work with softmax. Leave it out, or pass score_function="sigmoid".')
-    ffn, shaped, optional = wo.shape[1], arguments.shaped, arguments.optional_shaped
-    halves = [
-        optional(f"wi_{i}_bias", each, (own, ffn), "[experts, ffn]") for i, each in enumerate((wi_0_bias, wi_1_bias))
-    ]
-    like = next((each for each in halves if each is not None), None)
-    return block.Parameters(
-        shaped("gate_kernel", gate, (hidden, router.experts), "[hidden, experts]"),
-        shaped("wi", wi, (own, hidden, 2 * ffn), "[experts, hidden, 2 * ffn]"),
-        shaped("wo", wo, (own, ffn, hidden), "[experts, ffn, hidden]"),
-        None if like is None else jnp.stack([jnp.zeros_like(like) if each is None else each for each in halves], 1),
-        optional("wo_bias", wo_bias, (own, hidden), "[experts, hidden]"),
-        optional("expert_bias", expert_bias, (router.experts,), "one for each expert"),
+    ffn = wo.shape[1]
+    wi_0_bias = arguments.optional_shaped("wi_0_bias", wi_0_bias, (experts_given, ffn), "[experts, ffn]")
+    wi_1_bias = arguments.optional_shaped("wi_1_bias", wi_1_bias, (experts_given, ffn), "[experts, ffn]")
+    return block.MoeParameters(
+        gate=arguments.shaped("gate_kernel", gate, (hidden, router.experts), "[hidden, experts]"),
+        wi=arguments.shaped("wi", wi, (experts_given, hidden, 2 * ffn), "[experts, hidden, 2 * ffn]"),
+        wo=arguments.shaped("wo", wo, (experts_given, ffn, hidden), "[experts, ffn, hidden]"),
+        wi_bias=_stack_biases(wi_0_bias, wi_1_bias),
+        wo_bias=arguments.optional_shaped("wo_bias", wo_bias, (experts_given, hidden), "[experts, hidden]"),
+        expert_bias=arguments.optional_shaped("expert_bias", expert_bias, (router.experts,), "one for each expert"),
     )
+
+
+def _stack_biases(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
+    """Return [experts, 2, ffn], with zeros for a half that is missing, or None if both are."""
+    given = second if first is None else first
+    if given is None:
+        return None
+    return jnp.stack([jnp.zeros_like(given) if half is None else half for half in (first, second)], 1)

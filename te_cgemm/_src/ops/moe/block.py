@@ -1,4 +1,4 @@
-"""The whole block on every device of a plan: the router, the experts, and the sums over the batch."""
+"""The whole MoE block on every device of a plan: the router, the experts, and the sums over the batch."""
 
 import itertools
 from functools import partial
@@ -6,18 +6,24 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from te_cgemm._src.compat.variance import vary_over, varying_axes
 from te_cgemm._src.core.layout import axes_in
 from te_cgemm._src.core.remat import as_dot_result
 from te_cgemm._src.core.shard_map import REPLICATED, Sharded, on_shards
-from te_cgemm._src.ops.moe.pipeline import Operands
+from te_cgemm._src.ops.moe.pipeline import ExpertOperands
 from te_cgemm._src.ops.moe.queues import Queues
-from te_cgemm._src.ops.moe.routing import Router, one_hot, router_logits
-from te_cgemm._src.ops.moe.rule import Experts, named, run_experts
+from te_cgemm._src.ops.moe.routing import TopKRouter, one_hot, router_logits
+from te_cgemm._src.ops.moe.rule import Experts, run_experts, with_checkpoint_names
+
+# The output, the auxiliary loss or None, and [devices, 1], the number of assignments that were routed to each device.
+MoeResults = tuple[jax.Array, jax.Array | None, jax.Array]
 
 
-class Parameters(NamedTuple):
+class MoeParameters(NamedTuple):
+    """The block's arrays, or their layouts. A bias may be None."""
+
     gate: Any
     wi: Any
     wo: Any
@@ -27,47 +33,69 @@ class Parameters(NamedTuple):
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def run(router: Router, experts: Experts, x: jax.Array, parameters: Parameters) -> Any:
-    """The output, the auxiliary loss or None, and [devices, 1] the visits that each device was asked for."""
+def run(router: TopKRouter, experts: Experts, x: jax.Array, parameters: MoeParameters) -> MoeResults:
+    """Run the block on global arrays."""
     plan = experts.plan
-    tokens, by_expert = plan.tokens.layout, plan.group.axes
-    of_x = Sharded((*tokens, ()), pad_with=0)
-    layouts = Parameters(((), ()), *plan.weights, (by_expert, (), ()), (by_expert, ()), ((),))
-    inputs = of_x, Sharded(tokens, pad_with=False), Parameters._make(map(Sharded, layouts))
-    by_device = tuple(axis for axis in plan.mesh.axis_names if axis in axes_in(tokens))
-    outputs = of_x, REPLICATED, Sharded((by_device, ()))
-    is_real = jnp.ones(x.shape[:-1], bool)
+    token_layout = plan.tokens.layout
+    ep_axes = plan.group.axes
+    activations = Sharded((*token_layout, ()), pad_with=0)
+    parameter_layouts = MoeParameters(
+        gate=Sharded(((), ())),
+        wi=Sharded(plan.wi_layout),
+        wo=Sharded(plan.wo_layout),
+        wi_bias=Sharded((ep_axes, (), ())),
+        wo_bias=Sharded((ep_axes, ())),
+        expert_bias=Sharded(((),)),
+    )
+    device_axes = tuple(axis for axis in plan.mesh.axis_names if axis in axes_in(token_layout))
+    inputs = (activations, Sharded(token_layout, pad_with=False), parameter_layouts)
+    outputs = (activations, REPLICATED, Sharded((device_axes, ())))
+    is_real = jnp.ones(x.shape[:-1], bool)  # Padding makes it False.
     return on_shards(plan, partial(_on_device, router, experts), inputs, outputs)(x, is_real, parameters)
 
 
-def _on_device(router: Router, experts: Experts, x: jax.Array, is_real: jax.Array, given: Parameters) -> Any:
-    plan, collectives, wide = experts.plan, experts.collectives, jnp.promote_types(x.dtype, jnp.float32)
-    varying = set(plan.summed_axes).union(*map(varying_axes, jax.tree.leaves((x, given))))
+def _on_device(
+    router: TopKRouter, experts: Experts, x: jax.Array, is_real: jax.Array, parameters: MoeParameters
+) -> MoeResults:
+    plan = experts.plan
+    collectives = experts.collectives
+    accumulator_dtype = jnp.promote_types(x.dtype, jnp.float32)
+    all_varying_axes = set(plan.token_axes).union(*map(varying_axes, jax.tree.leaves((x, parameters))))
 
-    def own(array: jax.Array | None, dtype: Any) -> Any:
-        """Its gradient is summed over the devices in this dtype."""
-        return array if array is None else vary_over(array.astype(dtype), varying)
+    def varying(array: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """Cast the array and then let it vary, so that its gradient is summed over the devices in `dtype`."""
+        return vary_over(array.astype(dtype), all_varying_axes)
 
-    rows, is_real = own(x, x.dtype).reshape(-1, x.shape[-1]), own(is_real, bool).ravel()
+    rows = varying(x, x.dtype).reshape(-1, x.shape[-1])
+    is_real = varying(is_real, bool).ravel()
     with experts.scope("routing"):
-        logits = router_logits(rows, own(given.gate, wide), given.gate.dtype)
+        logits = router_logits(rows, varying(parameters.gate, accumulator_dtype), parameters.gate.dtype)
+        expert_bias = None if parameters.expert_bias is None else varying(parameters.expert_bias, accumulator_dtype)
+        chosen = router.choose(logits, expert_bias)
         # Pieces that remat has saved fit only the choice that made them, and a near-tie could fall otherwise again.
-        chosen = named(router.choose(logits, own(given.expert_bias, wide)), tuple(itertools.chain(*experts.names)))
-        queues, asked = Queues.of(chosen, is_real, router.experts, plan.capacity, collectives)
-        weights = jnp.where(queues.place < 0, 0, router.weigh(logits, chosen))
-    matrices = own(given.wi, x.dtype), own(given.wo, x.dtype)
-    bias = None if given.wi_bias is None else own(given.wi_bias, wide).reshape(plan.local_experts, -1)
-    y = run_experts(experts, queues, Operands(rows, weights, *matrices, bias))
+        chosen = with_checkpoint_names(chosen, tuple(itertools.chain(*experts.checkpoint_names)))
+        queues, requested = Queues.of(chosen, is_real, router.experts, plan.capacity, collectives)
+        routing_weights = jnp.where(queues.position < 0, 0, router.weigh(logits, chosen))
+
+    wi = varying(parameters.wi, x.dtype)
+    wo = varying(parameters.wo, x.dtype)
+    wi_bias = None
+    if parameters.wi_bias is not None:
+        wi_bias = varying(parameters.wi_bias, accumulator_dtype).reshape(plan.local_experts, -1)
+    y = run_experts(experts, queues, ExpertOperands(rows, routing_weights, wi, wo, wi_bias))
+
     with experts.scope("routing"):
-        if given.wo_bias is not None:
-            of_experts = jnp.where(one_hot(chosen, router.experts), weights[..., None], 0).sum(1)
-            biases = collectives.all_gather(own(given.wo_bias, wide), 0)
-            y = (y + jnp.dot(of_experts, biases, precision="highest")).astype(y.dtype)
+        if parameters.wo_bias is not None:
+            weight_of_expert = jnp.where(one_hot(chosen, router.experts), routing_weights[..., None], 0).sum(1)
+            wo_bias = collectives.all_gather(varying(parameters.wo_bias, accumulator_dtype), 0)
+            y = (y + jnp.dot(weight_of_expert, wo_bias, precision="highest")).astype(y.dtype)
         aux_loss = None
         if router.aux_loss_coeff:
-            sums = jnp.where(is_real[:, None], router.shares(logits), 0).sum(0), asked[collectives.rank()].astype(wide)
-            aux_loss = router.aux_loss(*jax.lax.psum(jnp.stack(sums), plan.summed_axes))
-        received = asked.reshape(collectives.group.size, collectives.group.size, -1)[:, collectives.rank()].sum(
-            dtype=jnp.int32
-        )
-    return named(as_dot_result(y.reshape(x.shape)), experts.names.output), aux_loss, received.reshape(1, 1)
+            shares = jnp.where(is_real[:, None], router.shares(logits), 0).sum(0)
+            counts = requested[collectives.rank()].astype(accumulator_dtype)
+            shares, counts = jax.lax.psum(jnp.stack([shares, counts]), plan.token_axes)
+            aux_loss = router.aux_loss(shares, counts)
+        peers = collectives.group.size
+        received = requested.reshape(peers, peers, -1)[:, collectives.rank()].sum(dtype=jnp.int32)
+    y = with_checkpoint_names(as_dot_result(y.reshape(x.shape)), experts.checkpoint_names.output)
+    return y, aux_loss, received.reshape(1, 1)

@@ -43,37 +43,45 @@ class MoeCall(Call):
             "experts_per_token": plan.per_token,
         }
         description = {"ep": plan.group.size, "dtype": plan.dtype.name, "products": [product]}
-        return description | {"recipes": ["Float8CurrentScaling"]} if self.in_fp8 else description
+        if self.in_fp8:
+            description["recipes"] = ["Float8CurrentScaling"]
+        return description
 
     def propose(self) -> Proposal:
         return propose_by_model(self, "EP", self.plan.group.size, self._fastest)
 
     def configure(self, choice: Choice, forced: bool) -> Choice:
         name, tuning = choice[0][FORWARD]
-        return everywhere(name, 1, tuning or _tuning(self._best_pieces(name, hardware_of(kind_of(self.mesh)))))
+        if not tuning:
+            hardware = hardware_of(kind_of(self.mesh))
+            tuning = _tuning(self._best_pieces(name, hardware))
+        return everywhere(name, 1, tuning)
 
     def knobs(self, backend: str) -> Sequence[Knob]:
-        # A CPU's times say nothing about overlap, so the usual number is enough to rehearse on.
-        counts = self._allowed(backend)[: 1 if kind_of(self.mesh) == "cpu" else None]
-        return [Knob(_BOTH_PASSES, list(map(_tuning, counts)))]
+        counts = self._allowed_pieces(backend)
+        if kind_of(self.mesh) == "cpu":
+            # A CPU's times say nothing about overlap, so the usual number is enough to rehearse on.
+            counts = counts[:1]
+        return [Knob(_BOTH_PASSES, [_tuning(count) for count in counts])]
 
     def _fastest(self, hardware: Hardware) -> Proposal:
         plain_us = 1e6 * self._seconds(hardware, 1)
-        ours_us = 1e6 * self._seconds(hardware, self._best_pieces(PIPELINE, hardware))
-        if plain_us < _LEAST_GAIN * ours_us:
+        pipelined_us = 1e6 * self._seconds(hardware, self._best_pieces(PIPELINE, hardware))
+        if plain_us < _LEAST_GAIN * pipelined_us:
             return Proposal(None, f"overlap would gain nothing on {plain_us:.0f} us (modelled, both passes)")
-        reason = f"{ours_us:.0f} us against {plain_us:.0f} us for plain all-to-alls (modelled, both passes)"
+        reason = f"{pipelined_us:.0f} us against {plain_us:.0f} us for plain all-to-alls (modelled, both passes)"
         return Proposal(everywhere(PIPELINE, 1), reason)
 
     def _best_pieces(self, backend: str, hardware: Hardware | None) -> int:
-        usual, *others = self._allowed(backend)
+        """Return the usual number of pieces, unless the model finds another clearly faster."""
+        usual, *others = self._allowed_pieces(backend)
         if hardware is None:
             return usual
         times = {count: _LEAST_GAIN * self._seconds(hardware, count) for count in others}
         times = {usual: self._seconds(hardware, usual)} | times
         return min(times, key=times.__getitem__)
 
-    def _allowed(self, backend: str) -> Sequence[int]:
+    def _allowed_pieces(self, backend: str) -> Sequence[int]:
         return PIECES[backend] if self.plan.group.size > 1 else (1,)
 
     def _seconds(self, hardware: Hardware, pieces: int) -> float:

@@ -1,24 +1,25 @@
 """One device's part of the experts' two passes, over some windows of the queues.
 
-Each GEMM of a piece runs beside the transfer of a neighbouring piece, and fences keep XLA to that order:
+Each GEMM of a piece runs beside the all-to-all of a neighbouring piece, and fences keep XLA to that order:
 
-| Pass     | GEMM                          | Beside it                        |
-|----------|-------------------------------|----------------------------------|
-| forward  | up, of piece i                | the tokens of piece i + 1 arrive |
-| forward  | down, of piece i              | the results of piece i - 1 leave |
-| backward | down's input gradient         | dy of piece i + 1 arrives        |
-| backward | up's input gradient           | dx of piece i - 1 leaves         |
-| backward | up's weights' gradient, whole | dx of the last piece leaves      |
+| Pass     | GEMM                       | Beside it                              |
+|----------|----------------------------|----------------------------------------|
+| forward  | up, of piece i             | dispatch of the tokens of piece i + 1  |
+| forward  | down, of piece i           | combine of the results of piece i - 1  |
+| backward | down's dgrad, of piece i   | dispatch of dy of piece i + 1          |
+| backward | up's dgrad, of piece i     | combine of dx of piece i - 1           |
+| backward | up's wgrad, of all pieces  | combine of dx of the last piece        |
 
 With one piece, nothing is fenced: that is the block with plain all-to-alls.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from te_cgemm._src.core.collectives import Collectives
 from te_cgemm._src.fp8.sets import QuantizerSet
@@ -28,140 +29,231 @@ from te_cgemm._src.ops.grouped_gemm.rule import bias_gradient, with_bias
 from te_cgemm._src.ops.linear.activation import Activation
 from te_cgemm._src.ops.moe.queues import Window
 
-Work = Callable[[int, jax.Array], Any]  # From a piece's number and its rows.
+Tree = TypeVar("Tree")
+
+# The dim of [experts, inputs, outputs] weights that a GEMM contracts.
+_FORWARD_DIM = 1
+_DGRAD_DIM = 2
 
 
-class Kept(NamedTuple):
+class PieceResiduals(NamedTuple):
     """What the backward pass needs of a piece, in grouped order."""
 
     x: jax.Array
     hidden: jax.Array  # Before the activation.
-    weight: jax.Array
+    routing_weights: jax.Array
 
 
-class Operands(NamedTuple):
+class ExpertOperands(NamedTuple):
     """The experts' inputs, or their gradients."""
 
-    x: Any  # Saved for the backward pass, it is an `Operand`.
-    visit_weights: jax.Array
+    x: Any  # An array, or an `Operand` where it is saved for the backward pass.
+    routing_weights: jax.Array  # [tokens, k], one for each assignment.
     wi: jax.Array
     wo: jax.Array
     bias: jax.Array | None
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class ExpertPipeline:
+    """The experts' GEMMs and all-to-alls on one device. Piece i is `windows[i]`."""
+
     collectives: Collectives
-    products: GroupedGemms
+    gemms: GroupedGemms
     activation: Activation
-    quantizers: tuple[QuantizerSet, QuantizerSet]
-    dtype: Any
-    load: Load  # Of one window.
+    up_quantizers: QuantizerSet
+    down_quantizers: QuantizerSet
+    dtype: DTypeLike
+    load: Load  # That of one window.
     x: Operand
-    visit_weights: jax.Array
+    routing_weights: jax.Array
     wi: Operand
     wo: Operand
     bias: jax.Array | None
     windows: Sequence[Window]
 
-    def up(self) -> list[Kept]:
-        def work(i: int, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-            hidden = self._multiply(i, self.x._replace(values=x), self.wi, 1)
-            return x, with_bias(hidden, self.bias, self.windows[i].bounds)
+    def up(self) -> list[PieceResiduals]:
+        """Dispatch the tokens, and multiply them by `wi`."""
 
-        # Only the backward pass reads the weights at the experts, but here the link is idle.
-        weights = jnp.stack([_rows(self.visit_weights.ravel(), each.visit_of_slot) for each in self.windows], 1)
-        results, weights = self._arriving(self.x.values, work, weights)
-        return [Kept._make((*results[i], _rows(weights[:, i], w.slot_of_grouped))) for i, w in enumerate(self.windows)]
+        def up_gemm(piece: int, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+            hidden = self._multiply(piece, self.x._replace(values=x), self.wi, _FORWARD_DIM)
+            return x, with_bias(hidden, self.bias, self.windows[piece].bounds)
 
-    def down(self, kept: list[Kept]) -> jax.Array:
-        """The weighted sum of each token's results."""
+        # Only the backward pass reads the routing weights at the experts, but here the link is idle.
+        slot_weights = [_take_rows(self.routing_weights.ravel(), window.assignment_of_slot) for window in self.windows]
+        results, received_weights = self._dispatch(self.x.values, up_gemm, trailing=jnp.stack(slot_weights, 1))
+        assert received_weights is not None
+        residuals = []
+        for piece, (x, hidden) in enumerate(results):
+            routing_weights = _take_rows(received_weights[:, piece], self.windows[piece].slot_of_grouped)
+            residuals.append(PieceResiduals(x, hidden, routing_weights))
+        return residuals
 
-        def work(i: int, hidden: jax.Array) -> jax.Array:
-            return self._multiply(i, of_rows(self.quantizers[1].x, self.activation.without_remat(hidden)), self.wo, 1)
+    def down(self, residuals: list[PieceResiduals]) -> jax.Array:
+        """Activate, multiply by `wo`, and combine. Return the weighted sum of each token's results."""
 
-        return self._leaving(None, [each.hidden for each in kept], work, self.visit_weights, lambda inputs: None)[1]
+        def down_gemm(piece: int, hidden: jax.Array) -> jax.Array:
+            activated = of_rows(self.down_quantizers.x, self.activation.without_remat(hidden))
+            return self._multiply(piece, activated, self.wo, _FORWARD_DIM)
 
-    def gradients(self, kept: list[Kept], dy: Operand) -> Operands:
-        """dy travels unweighted, so the gradient of a visit's weight needs none of the forward results."""
-        windows, wide = self.windows, self.visit_weights.dtype
+        y, _, _ = self._combine([saved.hidden for saved in residuals], down_gemm, self.routing_weights)
+        return y
 
-        def through_down(i: int, rows: jax.Array) -> tuple[jax.Array, ...]:
-            d_active = self._multiply(i, dy._replace(values=rows), self.wo, 2).astype(wide)
-            active, pull_back = jax.vjp(self.activation.without_remat, kept[i].hidden.astype(wide))
-            weight = kept[i].weight[:, None]
-            d_hidden, weighted = (each.astype(self.dtype) for each in (*pull_back(weight * d_active), weight * active))
-            return rows, weighted, d_hidden, _rows((active * d_active).sum(1), windows[i].grouped_of_slot)
+    def gradients(self, residuals: list[PieceResiduals], dy: Operand) -> ExpertOperands:
+        """Return the gradient of every operand.
 
-        def through_up(i: int, d_hidden: jax.Array) -> jax.Array:
-            return self._multiply(i, of_rows(self.quantizers[0].dgrad, d_hidden), self.wi, 2)
+        dy is dispatched unweighted, so the gradient of a routing weight needs none of the forward results.
+        """
+        accumulator_dtype = self.routing_weights.dtype
 
-        def up_gradient(d_hidden: Sequence[jax.Array]) -> jax.Array:
-            return self._outer((self.x._replace(values=each.x) for each in kept), map(Operand, d_hidden))
+        def down_dgrad(piece: int, dy_rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+            saved = residuals[piece]
+            d_activated = self._multiply(piece, dy._replace(values=dy_rows), self.wo, _DGRAD_DIM)
+            d_activated = d_activated.astype(accumulator_dtype)
+            activated, pull_back = jax.vjp(self.activation.without_remat, saved.hidden.astype(accumulator_dtype))
+            weights = saved.routing_weights[:, None]
+            (d_hidden,) = pull_back(weights * d_activated)
+            weighted = weights * activated
+            d_hidden = d_hidden.astype(self.dtype)
+            weighted = weighted.astype(self.dtype)
+            d_slot_weights = _take_rows((activated * d_activated).sum(1), self.windows[piece].grouped_of_slot)
+            return dy_rows, weighted, d_hidden, d_slot_weights
 
-        dys, weighted, d_hidden, d_slots = zip(*self._arriving(dy.values, through_down, None)[0], strict=True)
-        d_wo = self._outer(map(Operand, weighted), (dy._replace(values=each) for each in dys))
+        def up_dgrad(piece: int, d_hidden: jax.Array) -> jax.Array:
+            return self._multiply(piece, of_rows(self.up_quantizers.dgrad, d_hidden), self.wi, _DGRAD_DIM)
+
+        def up_wgrad(d_hidden: Sequence[jax.Array]) -> jax.Array:
+            inputs = [self.x._replace(values=saved.x) for saved in residuals]
+            return self._wgrad(inputs, [Operand(rows) for rows in d_hidden])
+
+        results, _ = self._dispatch(dy.values, down_dgrad)
+        dy_rows, weighted, d_hidden, d_slot_weights = zip(*results, strict=True)  # Each has an entry for every piece.
+        d_wo = self._wgrad([Operand(rows) for rows in weighted], [dy._replace(values=rows) for rows in dy_rows])
         d_wo, d_hidden = self._fence((d_wo, d_hidden))
-        ones = jnp.ones_like(self.visit_weights)
-        back, dx, d_wi = self._leaving(jnp.stack(d_slots, 1), d_hidden, through_up, ones, up_gradient)
-        d_weights = [jnp.where(w.holds_visit, _rows(back[:, i], w.slot_of_visit), 0) for i, w in enumerate(windows)]
-        biases = [bias_gradient(d, w.bounds) for w, d in zip(windows, d_hidden, strict=True) if self.bias is not None]
-        return Operands(dx, _sum(d_weights), d_wi, d_wo, _sum(biases) if biases else None)
 
-    def _arriving(self, tokens: jax.Array, work: Work, trailing: jax.Array | None) -> tuple[list[Any], Any]:
-        """`work` on each piece of `tokens` once it is at its experts, and `trailing`, which follows the last piece."""
-        windows, per_token = self.windows, self.visit_weights.shape[1]
+        ones = jnp.ones_like(self.routing_weights)  # d_hidden is weighted already.
+        dx, d_returned_weights, d_wi = self._combine(
+            d_hidden, up_dgrad, ones, leading=jnp.stack(d_slot_weights, 1), beside_last=up_wgrad
+        )
+        assert d_returned_weights is not None
+        assert d_wi is not None
+        d_weight_terms = [
+            jnp.where(window.holds_assignment, _take_rows(d_returned_weights[:, piece], window.slot_of_assignment), 0)
+            for piece, window in enumerate(self.windows)
+        ]
+        if self.bias is None:
+            return ExpertOperands(dx, _sum(d_weight_terms), d_wi, d_wo, None)
+        d_bias_terms = [bias_gradient(rows, window.bounds) for window, rows in zip(self.windows, d_hidden, strict=True)]
+        return ExpertOperands(dx, _sum(d_weight_terms), d_wi, d_wo, _sum(d_bias_terms))
 
-        def packed(i: int) -> jax.Array | None:
-            if i < len(windows):
-                return _rows(tokens, windows[i].visit_of_slot // per_token)
-            return trailing if i == len(windows) else None
+    def _dispatch(
+        self, tokens: jax.Array, compute: Callable[[int, jax.Array], Tree], trailing: jax.Array | None = None
+    ) -> tuple[list[Tree], jax.Array | None]:
+        """Send each piece of `tokens` to its experts, while the piece before it is computed.
 
-        first, tokens = self._fence((packed(0), tokens))
-        arrived, waiting, tokens = self._fence((self._sent(first), packed(1), tokens))
+        Args:
+            tokens: [tokens, hidden].
+            compute: It takes a piece's number, and the rows that have been received, in grouped order.
+            trailing: An array in slot order, which is sent after the last piece.
+
+        Returns:
+            The result of `compute` for each piece, and `trailing` as it is received.
+        """
+        pieces = len(self.windows)
+        per_token = self.routing_weights.shape[1]
+
+        def send_buffer(piece: int) -> jax.Array | None:
+            if piece < pieces:
+                return _take_rows(tokens, self.windows[piece].assignment_of_slot // per_token)
+            return trailing if piece == pieces else None
+
+        # `tokens` passes through every fence, so that each send buffer is filled in its own step.
+        to_send, tokens = self._fence((send_buffer(0), tokens))
+        received, to_send, tokens = self._fence((self._all_to_all(to_send), send_buffer(1), tokens))
         results = []
-        for i, window in enumerate(windows):
-            result = work(i, _rows(arrived, window.slot_of_grouped))
-            result, arrived, waiting, tokens = self._fence((result, self._sent(waiting), packed(i + 2), tokens))
+        for piece, window in enumerate(self.windows):
+            assert received is not None
+            result = compute(piece, _take_rows(received, window.slot_of_grouped))
+            received = self._all_to_all(to_send)
+            to_send = send_buffer(piece + 2)
+            result, received, to_send, tokens = self._fence((result, received, to_send, tokens))
             results.append(result)
-        return results, arrived
+        return results, received
 
-    def _leaving(
-        self, leading: Any, inputs: Sequence[jax.Array], work: Work, weights: jax.Array, last: Callable[[Any], Any]
-    ) -> tuple[Any, jax.Array, Any]:
-        """`leading` once it is back, each token's weighted sum of the pieces' `work`, and `last(inputs)`."""
-        waiting, returned = leading, []
-        for i, window in enumerate(self.windows):
-            result = _rows(work(i, inputs[i]), window.grouped_of_slot)
-            waiting, back, inputs = self._fence((result, self._sent(waiting), inputs))
-            returned.append(back)
+    def _combine(
+        self,
+        inputs: Sequence[jax.Array],
+        compute: Callable[[int, jax.Array], jax.Array],
+        weights: jax.Array,
+        leading: jax.Array | None = None,
+        beside_last: Callable[[Sequence[jax.Array]], jax.Array] | None = None,
+    ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+        """Compute each piece, and send its results back to their tokens while the next piece is computed.
 
-        def collected(window: Window, slots: jax.Array) -> jax.Array:
-            visits = zip(window.holds_visit.T, weights.T, window.slot_of_visit.T, strict=True)
-            return _sum([jnp.where(held[:, None], w[:, None] * _rows(slots, slot), 0) for held, w, slot in visits])
+        Args:
+            inputs: The rows of each piece, in grouped order.
+            compute: It takes a piece's number and its input, and returns rows in the same order.
+            weights: [tokens, k], the factor of each assignment.
+            leading: An array in slot order, which is sent before the first piece.
+            beside_last: A function of `inputs`, which runs while the last piece is sent.
 
-        earlier = [_sum(list(map(collected, self.windows, returned[1:])))] if returned[1:] else []
-        back, earlier, beside = self._fence((self._sent(waiting), earlier, last(inputs)))
-        return returned[0], _sum([*earlier, collected(self.windows[-1], back)]), beside
+        Returns:
+            The weighted sum of each token's results, `leading` as it is received, and the result of `beside_last`.
+        """
+        to_send = leading
+        transfers: list[Any] = []
+        for piece, window in enumerate(self.windows):
+            result = _take_rows(compute(piece, inputs[piece]), window.grouped_of_slot)
+            to_send, received, inputs = self._fence((result, self._all_to_all(to_send), inputs))
+            transfers.append(received)
+        received_leading, *received_pieces = transfers
 
-    def _multiply(self, i: int, rows: Operand, weights: Operand, contracted: int) -> jax.Array:
-        return self.products.multiply(rows, weights, self.windows[i].bounds, contracted, self.dtype, self.load)
+        # The earlier pieces are summed while the last one is sent.
+        earlier_terms = [
+            _weighted_sum(window, slots, weights)
+            for window, slots in zip(self.windows[:-1], received_pieces, strict=True)
+        ]
+        earlier_sum = _sum(earlier_terms) if earlier_terms else None
+        last_piece = self._all_to_all(to_send)
+        side_result = beside_last(inputs) if beside_last else None
+        last_piece, earlier_sum, side_result = self._fence((last_piece, earlier_sum, side_result))
+        assert last_piece is not None
+        total = _weighted_sum(self.windows[-1], last_piece, weights)
+        if earlier_sum is not None:
+            total = earlier_sum + total
+        return total, received_leading, side_result
 
-    def _outer(self, lefts: Any, rights: Any) -> jax.Array:
-        terms = list(zip(lefts, rights, (each.bounds for each in self.windows), strict=True))
-        return self.products.outer(terms, self.dtype, self.load.times(len(terms)))
+    def _multiply(self, piece: int, rows: Operand, weights: Operand, contracted: int) -> jax.Array:
+        return self.gemms.multiply(rows, weights, self.windows[piece].bounds, contracted, self.dtype, self.load)
 
-    def _sent(self, slots: jax.Array | None) -> Any:
-        if slots is None or slots.dtype.itemsize > 1:
-            return slots if slots is None else self.collectives.all_to_all(slots)
+    def _wgrad(self, inputs: Sequence[Operand], cotangents: Sequence[Operand]) -> jax.Array:
+        """Return the wgrad of all pieces together, from one grouped GEMM."""
+        bounds = [window.bounds for window in self.windows]
+        terms = list(zip(inputs, cotangents, bounds, strict=True))
+        return self.gemms.outer(terms, self.dtype, self.load.times(len(terms)))
+
+    def _all_to_all(self, slots: jax.Array | None) -> jax.Array | None:
+        if slots is None:
+            return None
+        if slots.dtype.itemsize > 1:
+            return self.collectives.all_to_all(slots)
         return self.collectives.all_to_all(slots.view(jnp.uint8)).view(slots.dtype)  # XLA would widen FP8 for the link.
 
-    def _fence(self, values: Any) -> Any:
+    def _fence(self, values: Tree) -> Tree:
         return jax.lax.optimization_barrier(values) if len(self.windows) > 1 else values
 
 
-def _rows(array: jax.Array, places: jax.Array) -> jax.Array:
-    return array.at[places].get(mode="clip", wrap_negative_indices=False)
+def _weighted_sum(window: Window, slots: jax.Array, weights: jax.Array) -> jax.Array:
+    """Return [tokens, hidden], the weighted sum of the results that this window holds for each token."""
+    choices = zip(window.holds_assignment.T, weights.T, window.slot_of_assignment.T, strict=True)
+    terms = [
+        jnp.where(is_held[:, None], weight[:, None] * _take_rows(slots, slot), 0) for is_held, weight, slot in choices
+    ]
+    return _sum(terms)
+
+
+def _take_rows(array: jax.Array, indices: jax.Array) -> jax.Array:
+    return array.at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
 def _sum(terms: Sequence[jax.Array]) -> jax.Array:

@@ -2,9 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from te_cgemm._src.core.layout import Layout, applied_axes, axes_in, dividing, only, without
 from te_cgemm._src.core.mesh import AnyMesh, Axes, Roles, roles_of, size_of
@@ -15,126 +16,175 @@ HEADROOM = 1.25
 _MOST_ROUNDS = 16
 
 
-class Buffers(NamedTuple):
-    """In rows for each peer. The pieces are pipelined. What they leave of a queue follows in rounds."""
+class BufferRows(NamedTuple):
+    """The sizes of the all-to-alls, in rows for each peer.
+
+    The pieces are pipelined. What they leave of a queue follows in overflow rounds.
+    """
 
     pieces: int
     piece_rows: int
     round_rows: int  # Zero if the pieces hold the longest queue that there can be.
 
 
-class Stored(NamedTuple):
+class StoredWeights(NamedTuple):
     """An array of weights as the caller describes it."""
 
     shape: tuple[int, ...]
-    named: Layout | None  # By its logical axes.
-    typed: Layout
-    reduced: frozenset[str]
+    logical_layout: Layout | None  # What its logical axis names say.
+    typed_layout: Layout  # What its type says.
+    reduced_axes: frozenset[str]
     hidden_dim: int
 
 
 @dataclass(frozen=True)
 class ExpertPlan(TokenPlan):
-    """Its group is that of EP."""
+    """The plan of an MoE block. Its `group` is the EP group."""
 
-    weights: tuple[Layout, Layout]
-    summed_axes: Axes  # All that split the tokens, with those of an enclosing shard_map.
+    wi_layout: Layout
+    wo_layout: Layout
+    token_axes: Axes  # All axes that split the tokens, with those of an enclosing shard_map.
     experts: int
     per_token: int
     hidden: int
     ffn: int
-    dtype: Any
+    dtype: np.dtype
     capacity: int | None
     headroom: float
 
     @property
     def local_tokens(self) -> int:
-        pairs = zip(self.tokens.shape, self.tokens.layout, strict=True)
-        return math.prod(math.ceil(length / self.parts(axes)) for length, axes in pairs)
+        dims = zip(self.tokens.shape, self.tokens.layout, strict=True)
+        return math.prod(math.ceil(length / self.parts(axes)) for length, axes in dims)
 
     @property
     def local_experts(self) -> int:
         return self.experts // self.group.size
 
     @property
-    def visits(self) -> int:
-        """Those that a device sends, and under even routing receives."""
+    def assignments(self) -> int:
+        """The number of assignments that a device sends. Under even routing it receives as many."""
         return self.local_tokens * self.per_token
 
-    def buffers(self, pieces: int) -> Buffers:
-        peers = self.group.size
-        longest = min(self.local_tokens * min(self.per_token, self.local_experts), self.capacity or self.visits)
-        usual = min(longest, math.ceil(self.headroom * self.visits / peers))
-        rows = self._in_whole_tiles(usual / pieces)
-        if (left := longest - pieces * rows) <= 0:
-            return Buffers(pieces, rows, 0)
+    def buffers(self, pieces: int) -> BufferRows:
+        most_for_one_peer = self.local_tokens * min(self.per_token, self.local_experts)
+        longest_queue = min(most_for_one_peer, self.capacity or self.assignments)
+        usual_queue = min(longest_queue, math.ceil(self.headroom * self.assignments / self.group.size))
+        piece_rows = self._in_whole_tiles(usual_queue / pieces)
+        overflow = longest_queue - pieces * piece_rows
+        if overflow <= 0:
+            return BufferRows(pieces, piece_rows, 0)
         # A round needs no more memory than the pieces, and a slight overflow costs little.
-        return Buffers(pieces, rows, self._in_whole_tiles(min(max(left / _MOST_ROUNDS, usual / 4), usual, left)))
+        round_rows = min(max(overflow / _MOST_ROUNDS, usual_queue / 4), usual_queue, overflow)
+        return BufferRows(pieces, piece_rows, self._in_whole_tiles(round_rows))
 
     def row_unit(self, rows: float) -> int:
-        """With a multiple of it from each peer a buffer is whole tiles. Small buffers would grow too much by that."""
-        unit = TILE // math.gcd(TILE, self.group.size)  # The kernels copy any other buffer, to pad it.
+        """Return the multiple to which each peer's rows are rounded, so that a buffer is whole tiles.
+
+        The kernels copy any other buffer, to pad it. A small buffer would grow too much by rounding, so its unit is 1.
+        """
+        unit = TILE // math.gcd(TILE, self.group.size)
         return unit if rows >= 4 * unit else 1
 
     def _in_whole_tiles(self, rows: float) -> int:
-        return math.ceil(rows / self.row_unit(rows)) * self.row_unit(rows)
+        unit = self.row_unit(rows)
+        return math.ceil(rows / unit) * unit
 
 
 def make_plan(
     mesh: AnyMesh,
     token_shape: tuple[int, ...],
-    hint: Layout | None,
-    weights: Sequence[Stored],
+    token_layout: Layout | None,
+    wi: StoredWeights,
+    wo: StoredWeights,
     constant_axes: frozenset[str],
-    **sizes: Any,
+    *,
+    experts: int,
+    per_token: int,
+    dtype: np.dtype,
+    capacity: int | None,
+    headroom: float,
 ) -> ExpertPlan:
-    """`constant_axes` are those of an enclosing shard_map that split no operand, and so no tokens either."""
+    """Return the plan of a call.
+
+    `token_layout` is what is known of how the tokens lie. `constant_axes` are the axes of an enclosing shard_map that
+    split no operand, and so no tokens either.
+    """
     roles = roles_of(mesh)
     group = group_over(roles.ep, mesh, "EP", "moe")
-    if sizes["experts"] % group.size:
+    if experts % group.size:
         raise ValueError(
-            f"num_experts={sizes['experts']} cannot be shared equally among the {group.size} devices of the EP axes "
+            f"num_experts={experts} cannot be shared equally among the {group.size} devices of the EP axes "
             f"{roles.ep}. Choose an EP size that divides it."
         )
-    tokens = _plan_tokens(token_shape, hint, mesh, roles)
+    tokens = _plan_tokens(token_shape, token_layout, mesh, roles)
     used = {*axes_in(tokens.layout), *applied_axes(mesh), *roles.pp}
-    if idle := tuple(axis for axis in mesh.axis_names if axis not in used and mesh.shape[axis] > 1):
+    idle = tuple(axis for axis in mesh.axis_names if axis not in used and mesh.shape[axis] > 1)
+    if idle:
         warnings.warn(
             f"moe repeats all its work on each device of the axes {idle}, which have no role. Give them one with a "
             "MeshResource, such as ep_resource.",
             stacklevel=3,
         )
-    wi, wo = (_plan_weights(each, tokens, mesh, roles) for each in weights)
-    exchanging = group.axes if group.size > 1 else ()
-    for_tokens = {*roles.split_batch, *_for_sequence(roles)} - constant_axes.difference(exchanging)
-    summed = (*(axis for axis in mesh.manual_axes if axis in for_tokens), *axes_in(tokens.layout))
-    return ExpertPlan(mesh, group, tokens, (wi, wo), summed, **sizes)
+    all_to_all_axes = group.axes if group.size > 1 else ()
+    may_split_tokens = {*roles.split_batch, *_sequence_axes(roles)} - constant_axes.difference(all_to_all_axes)
+    enclosing_token_axes = tuple(axis for axis in mesh.manual_axes if axis in may_split_tokens)
+    _, ffn, hidden = wo.shape
+    return ExpertPlan(
+        mesh,
+        group,
+        tokens,
+        wi_layout=_plan_weights(wi, tokens, mesh, roles),
+        wo_layout=_plan_weights(wo, tokens, mesh, roles),
+        token_axes=(*enclosing_token_axes, *axes_in(tokens.layout)),
+        experts=experts,
+        per_token=per_token,
+        hidden=hidden,
+        ffn=ffn,
+        dtype=dtype,
+        capacity=capacity,
+        headroom=headroom,
+    )
 
 
-def _for_sequence(roles: Roles) -> Axes:
-    """Each splits the sequence unless it splits the batch."""
+def _sequence_axes(roles: Roles) -> Axes:
+    """Return the axes that split the sequence, unless they split the batch."""
     return roles.cp + roles.tpsp + roles.tp + roles.ep
 
 
-def _plan_tokens(shape: tuple[int, ...], hint: Layout | None, mesh: AnyMesh, roles: Roles) -> Tokens:
-    """Every axis that has a role gets tokens of its own. One that does not divide the batch splits the sequence."""
-    sequence_dim, taken = min(1, len(shape) - 1), applied_axes(mesh)
-    layout = list(without(hint or ((),) * len(shape), taken))
-    layout[0] += tuple(axis for axis in roles.split_batch if axis not in (*taken, *axes_in(tuple(layout))))
-    fitted = list(dividing(tuple(layout), shape, mesh))
-    fitted[sequence_dim] = layout[sequence_dim]
-    rest = dict.fromkeys((*axes_in(tuple(layout)), *_for_sequence(roles)))
-    fitted[sequence_dim] += tuple(axis for axis in rest if axis not in (*taken, *axes_in(tuple(fitted))))
+def _plan_tokens(shape: tuple[int, ...], known: Layout | None, mesh: AnyMesh, roles: Roles) -> Tokens:
+    """Give every axis that has a role tokens of its own. One that does not divide the batch splits the sequence."""
+    sequence_dim = min(1, len(shape) - 1)
+    applied = applied_axes(mesh)
+
+    def unused(axes: Axes, layout: list[Axes]) -> Axes:
+        return tuple(axis for axis in axes if axis not in (*applied, *axes_in(tuple(layout))))
+
+    wanted = list(without(known or ((),) * len(shape), applied))
+    wanted[0] += unused(roles.split_batch, wanted)
+    fitted = list(dividing(tuple(wanted), shape, mesh))
+    fitted[sequence_dim] = wanted[sequence_dim]  # The sequence is padded, so its axes need not divide it.
+    all_axes = tuple(dict.fromkeys((*axes_in(tuple(wanted)), *_sequence_axes(roles))))
+    fitted[sequence_dim] += unused(all_axes, fitted)
     return Tokens(shape, sequence_dim, tuple(fitted))
 
 
-def _plan_weights(stored: Stored, tokens: Tokens, mesh: AnyMesh, roles: Roles) -> Layout:
-    """The experts are split over EP. Of the other axes, those that split the tokens are gathered by hand."""
-    usual = tuple(roles.fsdp if dim == stored.hidden_dim else () for dim in range(len(stored.shape)))
-    # The default names give EP alone, which says nothing of FSDP.
-    hints = (each for each in (stored.named, stored.typed) if each and any(without(each, roles.ep)))
-    layout = next(hints, stored.typed if mesh.explicit_axes and not mesh.auto_axes else usual)
-    gathered = only(layout, set(axes_in(tokens.layout)) - stored.reduced - set(roles.ep))
-    ep = without((roles.ep,), mesh.manual_axes)[0]
-    fitted = dividing(gathered, (stored.shape[0] // size_of(ep, mesh), *stored.shape[1:]), mesh)
-    return (ep + fitted[0], *fitted[1:])
+def _plan_weights(stored: StoredWeights, tokens: Tokens, mesh: AnyMesh, roles: Roles) -> Layout:
+    """Split the experts over EP. Of the other axes, keep those that split the tokens, which the rule gathers itself."""
+    gathered_axes = set(axes_in(tokens.layout)) - stored.reduced_axes - set(roles.ep)
+    layout = only(_stored_layout(stored, mesh, roles), gathered_axes)
+    (ep_axes,) = without((roles.ep,), mesh.manual_axes)
+    local_shape = (stored.shape[0] // size_of(ep_axes, mesh), *stored.shape[1:])
+    fitted = dividing(layout, local_shape, mesh)
+    return (ep_axes + fitted[0], *fitted[1:])
+
+
+def _stored_layout(stored: StoredWeights, mesh: AnyMesh, roles: Roles) -> Layout:
+    """Return how the weights lie. Where nothing tells, FSDP is taken to split their hidden dim."""
+    for layout in (stored.logical_layout, stored.typed_layout):
+        # The default logical names give EP alone, which says nothing of FSDP.
+        if layout and any(without(layout, roles.ep)):
+            return layout
+    if mesh.explicit_axes and not mesh.auto_axes:
+        return stored.typed_layout
+    return tuple(roles.fsdp if dim == stored.hidden_dim else () for dim in range(len(stored.shape)))

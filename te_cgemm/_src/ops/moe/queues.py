@@ -1,105 +1,147 @@
-"""Where each token is at each moment of the exchange. Only small arrays of integers are computed here.
+"""Where each token is during dispatch and combine. Only small arrays of integers are computed here.
 
-A token's use of one expert is a *visit*. Each device has a queue of visits for each device of the EP group, sorted by
-expert. An all-to-all has a fixed shape, so it carries a *window* of every queue:
+A token's use of one expert is an *assignment*. Each device has a queue of assignments for each device of the EP group,
+sorted by expert. An all-to-all has a fixed shape, so it carries a *window* of every queue. Rows have three orders:
 
-| Order   | Shape           | Holds                                                                   |
-|---------|-----------------|-------------------------------------------------------------------------|
-| visits  | [tokens, k]     | This device's tokens                                                    |
-| slots   | [peers * rows]  | Each peer's window, and then padding. The all-to-all has this order     |
-| grouped | [peers * rows]  | What has arrived, by expert, and then all padding. The GEMMs have this  |
+| Order       | Shape          | Holds                                                                        |
+|-------------|----------------|------------------------------------------------------------------------------|
+| assignments | [tokens, k]    | This device's tokens                                                         |
+| slots       | [peers * rows] | Each peer's window, and then padding. The all-to-all has this order          |
+| grouped     | [peers * rows] | The received rows by expert, and then all padding. The GEMMs have this order |
 
 All devices of the group know all counts, so no index is ever sent.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from te_cgemm._src.core.collectives import Collectives
 from te_cgemm._src.kernels.common.bounds import segment_of
-from te_cgemm._src.ops.moe.routing import one_hot, picked
+from te_cgemm._src.ops.moe.routing import one_hot, take_chosen
 
 
 class Window(NamedTuple):
-    """For each row of one order, its row in another. Padding points at any row, and no result depends on it."""
+    """The indices that take rows from one order to another. Padding points at any row, and no result depends on it."""
 
-    visit_of_slot: jax.Array
-    slot_of_visit: jax.Array
-    holds_visit: jax.Array
+    assignment_of_slot: jax.Array
+    slot_of_assignment: jax.Array
+    holds_assignment: jax.Array  # [tokens, k]: whether the assignment is in this window.
     slot_of_grouped: jax.Array
     grouped_of_slot: jax.Array
-    bounds: jax.Array
+    bounds: jax.Array  # The first row of each local expert in grouped order, and then the end of the last.
 
 
 class Queues(NamedTuple):
-    kept: jax.Array  # [sender, receiver, the receiver's expert]: how many visits are made.
+    """This device's queues of assignments, and the lengths of every device's."""
+
+    counts: jax.Array  # [sender, receiver, the receiver's expert]: the assignments that are not dropped.
     rank: jax.Array
-    receiver: jax.Array  # Of each visit.
-    place: jax.Array  # Of each visit in its queue, or -1 if it is not made.
-    in_order: jax.Array  # The visits, queue after queue.
+    receiver: jax.Array  # [tokens, k]: the device to which each assignment goes.
+    position: jax.Array  # [tokens, k]: each assignment's position in its queue, or -1 if it is dropped or padding.
+    sorted_assignments: jax.Array  # The flat indices of the assignments, queue after queue.
 
     @staticmethod
-    def of(chosen: jax.Array, is_real: jax.Array, experts: int, capacity: int | None, collectives: Collectives) -> Any:
-        """With [sender, expert], the visits that were asked for. Over `capacity`, a device's last experts lose some."""
-        peers, rank = collectives.group.size, collectives.rank()
-        visited = (one_hot(chosen, experts).any(1) & is_real[:, None]).astype(jnp.int32)
-        turn = picked(jnp.cumsum(visited, 0, dtype=jnp.int32), chosen) - 1
-        asked = collectives.all_gather(visited.sum(0, dtype=jnp.int32)[None], 0)
-        kept = asked.reshape(peers, peers, -1)
+    def of(
+        chosen: jax.Array, is_real: jax.Array, experts: int, capacity: int | None, collectives: Collectives
+    ) -> tuple["Queues", jax.Array]:
+        """Return the queues, and [sender, expert], the number of assignments before any are dropped.
+
+        Args:
+            chosen: [tokens, k], each token's experts.
+            is_real: [tokens], False for padding.
+            experts: The number of experts on all devices together.
+            capacity: The most assignments that a device receives. Beyond it, the device's last experts lose some.
+            collectives: Those of the EP group.
+        """
+        peers = collectives.group.size
+        rank = collectives.rank()
+        is_assigned = (one_hot(chosen, experts).any(1) & is_real[:, None]).astype(jnp.int32)  # [tokens, experts]
+        index_in_expert = take_chosen(jnp.cumsum(is_assigned, 0, dtype=jnp.int32), chosen) - 1
+        requested = collectives.all_gather(is_assigned.sum(0, dtype=jnp.int32)[None], 0)
+        counts = requested.reshape(peers, peers, -1)
         if capacity is not None:
-            arriving = kept.transpose(1, 2, 0)
-            earlier = _starts(arriving.reshape(peers, -1)).reshape(arriving.shape)
-            kept = jnp.clip(capacity - earlier, 0, arriving).transpose(2, 0, 1)
-        own = kept[rank]
-        is_made = is_real[:, None] & (turn < own.ravel()[chosen])
-        position = jnp.where(is_made, _starts(own.ravel())[chosen] + turn, chosen.size).ravel()
-        visits = jnp.arange(chosen.size, dtype=jnp.int32)
-        in_order = jnp.zeros_like(position).at[position].set(visits, mode="drop")
-        place = jnp.where(is_made, _starts(own).ravel()[chosen] + turn, -1)
-        return Queues(kept, rank, chosen // own.shape[1], place, in_order), asked
+            counts = _within_capacity(counts, capacity)
+
+        sent_counts = counts[rank]  # [receiver, expert]
+        is_kept = is_real[:, None] & (index_in_expert < sent_counts.ravel()[chosen])
+        # An assignment that is not kept gets an index past the end, which the scatter drops.
+        sorted_index = jnp.where(is_kept, _starts(sent_counts.ravel())[chosen] + index_in_expert, chosen.size).ravel()
+        assignments = jnp.arange(chosen.size, dtype=jnp.int32)
+        sorted_assignments = jnp.zeros_like(sorted_index).at[sorted_index].set(assignments, mode="drop")
+        position = jnp.where(is_kept, _starts(sent_counts).ravel()[chosen] + index_in_expert, -1)
+        receiver = chosen // sent_counts.shape[1]
+        return Queues(counts, rank, receiver, position, sorted_assignments), requested
+
+    @property
+    def peers(self) -> int:
+        return len(self.counts)
 
     @property
     def lengths(self) -> jax.Array:
-        """[sender, receiver]."""
-        return self.kept.sum(2, dtype=jnp.int32)
+        """The length of every queue, as [sender, receiver]."""
+        return self.counts.sum(2, dtype=jnp.int32)
 
     def in_pieces(self, pieces: int, rows: int, unit: int) -> list[Window]:
-        """The pieces are about equal, so that each transfer has a GEMM to hide behind. A receiver gets the same
-        multiple of `unit` from all peers, so that a full piece is whole tiles."""
-        step = jnp.minimum(-(-self.lengths.max(0) // (pieces * unit)) * unit, rows)
-        stacked = jax.vmap(lambda i: self.window(i * step, step, rows))(jnp.arange(pieces, dtype=jnp.int32))
-        return [Window._make(each[i] for each in stacked) for i in range(pieces)]
+        """Cut the queues into `pieces` windows, each of at most `rows` for a peer.
+
+        The pieces are about equal, so that each transfer has a GEMM to hide behind. A receiver gets the same multiple
+        of `unit` from all peers, so that a full piece is whole tiles.
+        """
+        longest = self.lengths.max(0)  # By receiver.
+        units_in_a_piece = -(-longest // (pieces * unit))  # Rounded up.
+        length = jnp.minimum(units_in_a_piece * unit, rows)
+        stacked = jax.vmap(lambda piece: self.window(piece * length, length, rows))(jnp.arange(pieces, dtype=jnp.int32))
+        return [Window._make(field[piece] for field in stacked) for piece in range(pieces)]
 
     def window(self, first: jax.Array, length: jax.Array, rows: int) -> Window:
-        """`length` visits of each queue from its place `first` on. Both are by receiver, and `length <= rows`."""
-        peers, slots = len(self.kept), jnp.arange(len(self.kept) * rows, dtype=jnp.int32)
-        sent_from = _starts(self.lengths[self.rank]) + first
-        row = self.place - first[self.receiver]
-        holds_visit = (row >= 0) & (row < length[self.receiver])
+        """Return the window that holds `length` assignments of each queue, from its position `first` on.
 
-        arriving, skipped = self.kept[:, self.rank], first[self.rank]
-        starts, ends = (
-            jnp.clip(edge - skipped, 0, length[self.rank]) for edge in (_starts(arriving), _starts(arriving) + arriving)
-        )
-        sizes = ends - starts  # [sender, expert], like the two arrays of starts below.
-        in_slots = starts + rows * jnp.arange(peers, dtype=jnp.int32)[:, None]
-        in_grouped = _starts(sizes.T.ravel()).reshape(-1, peers).T
+        `first` and `length` have an entry for each receiver, and `length <= rows`.
+        """
+        slots = jnp.arange(self.peers * rows, dtype=jnp.int32)
+
+        # What this device sends.
+        first_sorted_index = _starts(self.lengths[self.rank]) + first
+        row = self.position - first[self.receiver]
+        holds_assignment = (row >= 0) & (row < length[self.receiver])
+
+        # What it receives: one segment of rows for each [sender, expert].
+        received_counts = self.counts[:, self.rank]
+        skipped = first[self.rank]
+        starts_in_queue = _starts(received_counts)
+        ends_in_queue = _starts(received_counts) + received_counts
+        starts = jnp.clip(starts_in_queue - skipped, 0, length[self.rank])
+        ends = jnp.clip(ends_in_queue - skipped, 0, length[self.rank])
+        sizes = ends - starts
+        slot_starts = starts + rows * jnp.arange(self.peers, dtype=jnp.int32)[:, None]
+        grouped_starts = _starts(sizes.T.ravel()).reshape(-1, self.peers).T
+
+        sorted_index_of_slot = first_sorted_index[slots // rows] + slots % rows
         return Window(
-            self.in_order.at[sent_from[slots // rows] + slots % rows].get(mode="clip"),
-            jnp.where(holds_visit, self.receiver * rows + row, 0),
-            holds_visit,
-            _moved(slots, in_grouped.T.ravel(), in_slots.T.ravel()),
-            _moved(slots, in_slots.ravel(), in_grouped.ravel()),
-            jnp.append(in_grouped[0], sizes.sum(dtype=jnp.int32)),
+            assignment_of_slot=self.sorted_assignments.at[sorted_index_of_slot].get(mode="clip"),
+            slot_of_assignment=jnp.where(holds_assignment, self.receiver * rows + row, 0),
+            holds_assignment=holds_assignment,
+            slot_of_grouped=_moved(slots, grouped_starts.T.ravel(), slot_starts.T.ravel()),
+            grouped_of_slot=_moved(slots, slot_starts.ravel(), grouped_starts.ravel()),
+            bounds=jnp.append(grouped_starts[0], sizes.sum(dtype=jnp.int32)),
         )
+
+
+def _within_capacity(counts: jax.Array, capacity: int) -> jax.Array:
+    """Lower the counts so that no receiver gets more than `capacity`. It fills up by expert, and then by sender."""
+    by_receiver = counts.transpose(1, 2, 0)
+    taken_before = _starts(by_receiver.reshape(len(counts), -1)).reshape(by_receiver.shape)
+    return jnp.clip(capacity - taken_before, 0, by_receiver).transpose(2, 0, 1)
 
 
 def _starts(sizes: jax.Array) -> jax.Array:
+    """Return the exclusive prefix sum along the last dim."""
     return jnp.cumsum(sizes, -1, dtype=jnp.int32) - sizes
 
 
-def _moved(places: jax.Array, starts: jax.Array, new_starts: jax.Array) -> jax.Array:
-    """Where each place ends up when the segments that begin at `starts` are moved."""
-    return jnp.minimum(places + (new_starts - starts)[segment_of(starts, places)], len(places) - 1)
+def _moved(indices: jax.Array, starts: jax.Array, new_starts: jax.Array) -> jax.Array:
+    """Return where each index ends up when the segments that begin at `starts` are moved to `new_starts`."""
+    shifts = new_starts - starts
+    return jnp.minimum(indices + shifts[segment_of(starts, indices)], len(indices) - 1)

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 
 def _log_sqrt_softplus(logits: jax.Array) -> jax.Array:
@@ -28,8 +28,8 @@ _EPSILON = 1e-20
 
 
 @dataclass(frozen=True)
-class Router:
-    """Its methods take logits of shape [tokens, experts]."""
+class TopKRouter:
+    """The options and the arithmetic of the router. Its methods take logits of shape [tokens, experts]."""
 
     experts: int
     per_token: int
@@ -42,45 +42,59 @@ class Router:
 
     @property
     def weighs_all_alike(self) -> bool:
-        """A softmax over one chosen logit is always 1."""
-        return self.score == SOFTMAX and not self.pre_softmax and self.per_token == 1 < self.experts
+        """Whether the weights ignore the logits, because a softmax over one chosen logit is always 1."""
+        return self.score == SOFTMAX and not self.pre_softmax and self.per_token == 1 and self.experts > 1
 
     def choose(self, logits: jax.Array, bias: jax.Array | None) -> jax.Array:
-        """[tokens, per_token] different experts. Of equal scores the lower expert wins."""
-        ranks_logits = self.score == SOFTMAX and not (self.pre_softmax and self.groups > 1)  # They cannot underflow.
-        merit = logits if ranks_logits else SCORES[self.score](logits)
-        merit = jax.lax.stop_gradient(merit if bias is None else merit + bias[None])
+        """Return [tokens, per_token] different experts. Of equal scores the lower expert wins."""
+        # Logits rank as their softmax does, and they cannot underflow.
+        ranks_by_logits = self.score == SOFTMAX and not (self.pre_softmax and self.groups > 1)
+        scores = logits if ranks_by_logits else SCORES[self.score](logits)
+        if bias is not None:
+            scores = scores + bias[None]
+        scores = jax.lax.stop_gradient(scores)
         if self.groups > 1:
-            grouped = merit.reshape(len(merit), self.groups, -1)
-            of_groups = jax.lax.top_k(grouped, self.per_token // self.groups_kept)[0].sum(-1)
-            is_kept = one_hot(jax.lax.top_k(of_groups, self.groups_kept)[1], self.groups).any(1)
-            merit = jnp.where(is_kept[..., None], grouped, -jnp.inf).reshape(merit.shape)
-        return jax.lax.top_k(merit, self.per_token)[1]
+            scores = self._only_best_groups(scores)
+        _, chosen = jax.lax.top_k(scores, self.per_token)
+        return chosen
 
     def weigh(self, logits: jax.Array, chosen: jax.Array) -> jax.Array:
+        """Return [tokens, per_token], the routing weight of each chosen expert."""
         if self.score == SOFTMAX and not self.pre_softmax:
-            return self.scaling * jax.nn.softmax(picked(logits, chosen))
+            return self.scaling * jax.nn.softmax(take_chosen(logits, chosen))
         if self.score == SOFTMAX or self.per_token == 1:
-            return self.scaling * picked(SCORES[self.score](logits), chosen)
-        return self.scaling * self.shares(picked(logits, chosen))
+            return self.scaling * take_chosen(SCORES[self.score](logits), chosen)
+        return self.scaling * self.shares(take_chosen(logits, chosen))
 
     def shares(self, logits: jax.Array) -> jax.Array:
-        """Each token's scores, scaled to add up to one."""
+        """Return each token's scores, scaled to add up to one."""
         return jax.nn.softmax(logits) if self.score == SOFTMAX else _normalized(_LOG_SCORES[self.score](logits))
 
     def aux_loss(self, shares: jax.Array, counts: jax.Array) -> jax.Array:
-        """From each expert's sum of shares and number of tokens, over the whole batch."""
+        """Return the load-balancing loss, from each expert's sum of shares and count of tokens in the whole batch."""
         counts = counts.astype(shares.dtype)
         tokens = jnp.maximum(counts.sum() / self.per_token, 1)
         return self.aux_loss_coeff * self.experts / self.per_token * ((shares / tokens) * (counts / tokens)).sum()
 
+    def _only_best_groups(self, scores: jax.Array) -> jax.Array:
+        """Return the scores, with minus infinity outside each token's `groups_kept` best groups."""
+        by_group = scores.reshape(len(scores), self.groups, -1)
+        best_in_group, _ = jax.lax.top_k(by_group, self.per_token // self.groups_kept)
+        _, best_groups = jax.lax.top_k(best_in_group.sum(-1), self.groups_kept)
+        is_kept = one_hot(best_groups, self.groups).any(1)
+        return jnp.where(is_kept[..., None], by_group, -jnp.inf).reshape(scores.shape)
 
-def router_logits(rows: jax.Array, gate: jax.Array, gate_dtype: Any) -> jax.Array:
-    """Multiply in the precision of `gate`, which was stored as `gate_dtype`. Rounding it would change the choices."""
+
+def router_logits(rows: jax.Array, gate: jax.Array, gate_dtype: DTypeLike) -> jax.Array:
+    """Return `rows @ gate` in the precision of `gate`, because rounding it would change the choices.
+
+    `gate_dtype` is the dtype in which `gate` was stored.
+    """
     if rows.dtype != jnp.bfloat16:
         return jnp.dot(rows.astype(gate.dtype), gate, precision="highest")
     # Three bfloat16 terms add up to a float32 exactly. They keep the GEMM on the tensor cores, and the rows uncopied.
-    terms, rest = [], jax.lax.stop_gradient(gate)
+    terms = []
+    rest = jax.lax.stop_gradient(gate)
     for _ in range(1 if gate_dtype == jnp.bfloat16 else 3):
         terms.append(jax.lax.reduce_precision(rest, exponent_bits=8, mantissa_bits=7))
         rest -= terms[-1]
@@ -93,11 +107,12 @@ def one_hot(chosen: jax.Array, count: int) -> jax.Array:
     return chosen[..., None] == jnp.arange(count)[None, None]
 
 
-def picked(values: jax.Array, chosen: jax.Array) -> jax.Array:
-    """[tokens, experts] to [tokens, per_token]. Unlike indexing, its gradient needs no scatter."""
+def take_chosen(values: jax.Array, chosen: jax.Array) -> jax.Array:
+    """Return [tokens, per_token] entries of [tokens, experts] values. Unlike indexing, it transposes to no scatter."""
     return jnp.where(one_hot(chosen, values.shape[1]), values[:, None], 0).sum(-1, dtype=values.dtype)
 
 
 def _normalized(log_scores: jax.Array) -> jax.Array:
     """Return `scores / (scores.sum() + epsilon)`. As a quotient, its derivative would overflow for tiny scores."""
-    return jax.nn.softmax(jnp.pad(log_scores, ((0, 0), (0, 1)), constant_values=math.log(_EPSILON)))[:, :-1]
+    with_epsilon = jnp.pad(log_scores, ((0, 0), (0, 1)), constant_values=math.log(_EPSILON))
+    return jax.nn.softmax(with_epsilon)[:, :-1]

@@ -1,12 +1,14 @@
 """The experts on one device, for tokens that have been routed, and the derivative rule.
 
-The pieces have room for routing that is nearly even. What is left of any queue then goes in rounds, one after another,
-which keep nothing for the backward pass. So no token is dropped, and memory does not depend on the routing.
+The pieces have room for routing that is nearly even. What is left of any queue then goes in overflow rounds, one after
+another, which keep nothing for the backward pass. So no token is dropped, and memory does not depend on the routing.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,116 +18,176 @@ from te_cgemm._src.compat.variance import reduce_scatter
 from te_cgemm._src.core.annotations import OVERFLOW, Scope
 from te_cgemm._src.core.collectives import Collectives, NoCollectives
 from te_cgemm._src.core.fences import after
-from te_cgemm._src.core.mesh import Axes
+from te_cgemm._src.core.layout import Layout
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.ops.grouped_gemm.gemms import GroupedGemms, Load
 from te_cgemm._src.ops.grouped_gemm.operands import Operand, of_rows, of_weights
 from te_cgemm._src.ops.linear.activation import Activation
 from te_cgemm._src.ops.moe import ALL_TO_ALL
-from te_cgemm._src.ops.moe.pipeline import Kept, Operands, Pipeline
-from te_cgemm._src.ops.moe.plan import Buffers, ExpertPlan
+from te_cgemm._src.ops.moe.pipeline import ExpertOperands, ExpertPipeline, PieceResiduals, Tree
+from te_cgemm._src.ops.moe.plan import BufferRows, ExpertPlan
 from te_cgemm._src.ops.moe.queues import Queues
 
 
-class Names(NamedTuple):
-    """By which the policies of `jax.checkpoint` know each value."""
+class CheckpointNames(NamedTuple):
+    """The names by which the policies of `jax.checkpoint` know each value."""
 
-    x: tuple[str, ...] = ()
+    dispatched: tuple[str, ...] = ()
     hidden: tuple[str, ...] = ()
     output: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Experts:
+    """Everything about the experts of one call that is known while it is traced."""
+
     plan: ExpertPlan
     backend: str
-    buffers: Buffers
-    products: GroupedGemms
+    buffers: BufferRows
+    gemms: GroupedGemms
     activation: Activation
-    quantizers: tuple[QuantizerSet, QuantizerSet]  # Those of current scaling, which hold no state.
-    names: Names
+    # Only current scaling is supported, so these hold no state.
+    up_quantizers: QuantizerSet
+    down_quantizers: QuantizerSet
+    checkpoint_names: CheckpointNames
 
     @property
     def collectives(self) -> Collectives:
         return Collectives(self.plan.group) if self.plan.group.size > 1 else NoCollectives()
 
-    def scope(self, direction: str) -> Any:
+    def scope(self, direction: str) -> AbstractContextManager[None]:
         return jax.named_scope(str(Scope(self.backend, ALL_TO_ALL, direction)))
 
-    def fsdp_dims(self, which: int) -> list[tuple[int, Axes]]:
-        return self.plan.fsdp_dims(self.plan.weights[which])
+
+class ExpertResiduals(NamedTuple):
+    queues: Queues
+    operands: ExpertOperands
+    pieces: list[PieceResiduals]
 
 
 def load_of(plan: ExpertPlan, pieces: int) -> Load:
-    """A cut between pieces goes through about two experts of the sorted queues. Only the last piece ends in a tile."""
+    """Return what the cost model expects one piece to hold.
+
+    A cut between pieces goes through about two experts of the sorted queues. Only the last piece ends inside a tile.
+    """
     groups = min(plan.local_experts, (plan.local_experts + 2 * (pieces - 1)) / pieces)
-    return Load(plan.visits / pieces, groups, groups - 1 + 0.5 / pieces)
+    return Load(plan.assignments / pieces, groups, groups - 1 + 0.5 / pieces)
 
 
-def named(value: Any, names: tuple[str, ...]) -> Any:
+def with_checkpoint_names(value: jax.Array, names: tuple[str, ...]) -> jax.Array:
     for name in names:
         value = checkpoint_name(value, name)
     return value
 
 
-def _pipeline(experts: Experts, queues: Queues, operands: Operands, x: Operand) -> Pipeline:
-    matrices = []
-    for which, weights in enumerate((operands.wi, operands.wo)):
-        for dim, axes in experts.fsdp_dims(which):
-            weights = jax.lax.all_gather(weights, axes, axis=dim, tiled=True)
-        matrices.append(of_weights(experts.quantizers[which].kernel, weights))
-    pieces, rows, _ = experts.buffers
-    windows = queues.in_pieces(pieces, rows, experts.plan.row_unit(rows))
-    settings = experts.collectives, experts.products, experts.activation, experts.quantizers, experts.plan.dtype
-    load, (wi, wo) = load_of(experts.plan, pieces), matrices
-    return Pipeline(*settings, load, x, operands.visit_weights, wi, wo, operands.bias, windows)
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def run_experts(experts: Experts, queues: Queues, operands: ExpertOperands) -> jax.Array:
+    """Return [tokens, hidden], the weighted sum of the results of each token's experts."""
+    y, _ = _forward(experts, queues, operands)
+    return y
 
 
-def _with_rounds(experts: Experts, queues: Queues, main: Pipeline, total: Any, work: Callable[[Pipeline], Any]) -> Any:
-    """`total`, plus the `work` of each round."""
-    pieces, piece_rows, rows = experts.buffers
-    if not rows:
-        return total
-    # Also between EP groups, because all devices of a program must make the same collectives.
-    others = tuple(axis for axis in experts.plan.summed_axes if axis not in experts.plan.group.axes)
-    longest = jax.lax.pmax(queues.lengths.max(), others) if others else queues.lengths.max()
+def _forward(experts: Experts, queues: Queues, operands: ExpertOperands) -> tuple[jax.Array, ExpertResiduals]:
+    names = experts.checkpoint_names
 
-    def one_round(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-        first, total = state
-        window = queues.window(jnp.full(len(queues.kept), first), jnp.full(len(queues.kept), rows), rows)
-        return first + rows, jax.tree.map(jnp.add, total, work(replace(main, windows=[window])))
+    def one_round(pipeline: ExpertPipeline) -> jax.Array:
+        return pipeline.down(pipeline.up())
 
-    start = jnp.int32(pieces * piece_rows), total
-    with jax.named_scope(OVERFLOW):
-        return jax.lax.while_loop(lambda state: state[0] < longest, one_round, start)[1]
-
-
-def _forward(experts: Experts, queues: Queues, operands: Operands) -> tuple[jax.Array, Any]:
     with experts.scope("forward"):
-        x = of_rows(experts.quantizers[0].x, operands.x, travels=True)
-        main = _pipeline(experts, queues, operands, x)
-        names = experts.names.x, experts.names.hidden, experts.names.x
-        kept = [Kept._make(map(named, each, names)) for each in main.up()]
-        y = _with_rounds(experts, queues, main, main.down(kept), lambda each: each.down(each.up()))
-        return y.astype(operands.x.dtype), (queues, operands._replace(x=x), kept)
+        x = of_rows(experts.up_quantizers.x, operands.x, travels=True)
+        pipeline = _make_pipeline(experts, queues, operands, x)
+        pieces = [
+            PieceResiduals(
+                with_checkpoint_names(piece.x, names.dispatched),
+                with_checkpoint_names(piece.hidden, names.hidden),
+                with_checkpoint_names(piece.routing_weights, names.dispatched),
+            )
+            for piece in pipeline.up()
+        ]
+        y = _add_overflow_rounds(experts, queues, pipeline, pipeline.down(pieces), one_round)
+        return y.astype(operands.x.dtype), ExpertResiduals(queues, operands._replace(x=x), pieces)
 
 
-def _backward(experts: Experts, saved: Any, cotangent: jax.Array) -> tuple[None, Operands]:
-    queues, operands, kept = saved
+def _backward(experts: Experts, residuals: ExpertResiduals, cotangent: jax.Array) -> tuple[None, ExpertOperands]:
+    plan = experts.plan
+    queues, operands, pieces = residuals
     with experts.scope("backward"):
-        if experts.fsdp_dims(0) or experts.fsdp_dims(1):  # Otherwise XLA would keep the forward pass's gathers.
+        if plan.fsdp_dims(plan.wi_layout) or plan.fsdp_dims(plan.wo_layout):
+            # Tied to the cotangent, the weights are gathered again. Otherwise XLA would keep the forward gathers.
             operands = operands._replace(wi=after(operands.wi, cotangent), wo=after(operands.wo, cotangent))
-        main = _pipeline(experts, queues, operands, operands.x)
-        dy = of_rows(experts.quantizers[1].dgrad, cotangent, travels=True)
-        found = _with_rounds(experts, queues, main, main.gradients(kept, dy), lambda one: one.gradients(one.up(), dy))
-        matrices = []
-        for which, gradient in enumerate((found.wi, found.wo)):
-            for dim, axes in experts.fsdp_dims(which):
-                gradient = reduce_scatter(gradient, axes, dim)
-            matrices.append(gradient)
-        d_wi, d_wo = matrices
-        return None, found._replace(x=found.x.astype(cotangent.dtype), wi=d_wi, wo=d_wo)
+        pipeline = _make_pipeline(experts, queues, operands, operands.x)
+        dy = of_rows(experts.down_quantizers.dgrad, cotangent, travels=True)
+
+        def one_round(pipeline: ExpertPipeline) -> ExpertOperands:
+            return pipeline.gradients(pipeline.up(), dy)
+
+        grads = _add_overflow_rounds(experts, queues, pipeline, pipeline.gradients(pieces, dy), one_round)
+        d_wi = _scatter_over_fsdp(plan, plan.wi_layout, grads.wi)
+        d_wo = _scatter_over_fsdp(plan, plan.wo_layout, grads.wo)
+        return None, grads._replace(x=grads.x.astype(cotangent.dtype), wi=d_wi, wo=d_wo)
 
 
-run_experts = jax.custom_vjp(lambda experts, queues, operands: _forward(experts, queues, operands)[0], (0,))
 run_experts.defvjp(_forward, _backward)
+
+
+def _make_pipeline(experts: Experts, queues: Queues, operands: ExpertOperands, x: Operand) -> ExpertPipeline:
+    plan = experts.plan
+    pieces, piece_rows, _ = experts.buffers
+    wi = of_weights(experts.up_quantizers.kernel, _gather_over_fsdp(plan, plan.wi_layout, operands.wi))
+    wo = of_weights(experts.down_quantizers.kernel, _gather_over_fsdp(plan, plan.wo_layout, operands.wo))
+    return ExpertPipeline(
+        collectives=experts.collectives,
+        gemms=experts.gemms,
+        activation=experts.activation,
+        up_quantizers=experts.up_quantizers,
+        down_quantizers=experts.down_quantizers,
+        dtype=plan.dtype,
+        load=load_of(plan, pieces),
+        x=x,
+        routing_weights=operands.routing_weights,
+        wi=wi,
+        wo=wo,
+        bias=operands.bias,
+        windows=queues.in_pieces(pieces, piece_rows, plan.row_unit(piece_rows)),
+    )
+
+
+def _add_overflow_rounds(
+    experts: Experts, queues: Queues, pipeline: ExpertPipeline, total: Tree, one_round: Callable[[ExpertPipeline], Tree]
+) -> Tree:
+    """Return `total` plus the result of `one_round` on each further window, until all queues are empty."""
+    plan = experts.plan
+    pieces, piece_rows, round_rows = experts.buffers
+    if not round_rows:
+        return total
+    # All devices of a program must make the same collectives, so all EP groups run the same number of rounds.
+    other_axes = tuple(axis for axis in plan.token_axes if axis not in plan.group.axes)
+    longest = queues.lengths.max()
+    if other_axes:
+        longest = jax.lax.pmax(longest, other_axes)
+
+    def has_more(state: tuple[jax.Array, Tree]) -> jax.Array:
+        first, _ = state
+        return first < longest
+
+    def add_round(state: tuple[jax.Array, Tree]) -> tuple[jax.Array, Tree]:
+        first, total = state
+        window = queues.window(jnp.full(queues.peers, first), jnp.full(queues.peers, round_rows), round_rows)
+        return first + round_rows, jax.tree.map(jnp.add, total, one_round(replace(pipeline, windows=[window])))
+
+    first = jnp.int32(pieces * piece_rows)
+    with jax.named_scope(OVERFLOW):
+        _, total = jax.lax.while_loop(has_more, add_round, (first, total))
+    return total
+
+
+def _gather_over_fsdp(plan: ExpertPlan, layout: Layout, weights: jax.Array) -> jax.Array:
+    for dim, axes in plan.fsdp_dims(layout):
+        weights = jax.lax.all_gather(weights, axes, axis=dim, tiled=True)
+    return weights
+
+
+def _scatter_over_fsdp(plan: ExpertPlan, layout: Layout, wgrad: jax.Array) -> jax.Array:
+    for dim, axes in plan.fsdp_dims(layout):
+        wgrad = reduce_scatter(wgrad, axes, dim)
+    return wgrad

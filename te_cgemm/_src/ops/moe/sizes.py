@@ -1,4 +1,4 @@
-"""The sizes of the commands' mixtures of experts, and their limits. This imports no JAX."""
+"""The sizes of the commands' MoE blocks, and their limits. This imports no JAX."""
 
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.core.workload.shapes import PRESETS, Router, Shapes, require_multiples
@@ -12,10 +12,11 @@ class ExpertSizing(Sizing):
     preset = "mixtral-8x7b"
 
     def for_check(self, flags: SizeFlags, mesh: MeshSizes) -> Shapes:
-        widths, tokens = ((512, 768), 4096) if flags.platform == "gpu" else ((48, 80), 256)
+        hidden, ffn, tokens = (512, 768, 4096) if flags.platform == "gpu" else (48, 80, 256)
         # Each device has enough experts for all of a token's assignments.
         router = Router(4 * max(2, mesh.ep or 1), 3)
-        shapes = _fitted(Shapes(*widths, 1, max(32, tokens // mesh.devices), router=router), flags, mesh)
+        sequence = max(32, tokens // mesh.devices)
+        shapes = _fitted(Shapes(hidden, ffn, 1, sequence, router=router), flags, mesh)
         _require_within_the_oracles_reach(shapes)
         return shapes
 
@@ -47,7 +48,8 @@ def _fitted(usual: Shapes, flags: SizeFlags, mesh: MeshSizes) -> Shapes:
 def _resized(router: Router, experts: int | None, per_token: int | None) -> Router:
     experts = experts or router.num_experts
     per_token = per_token or min(router.num_experts_per_tok, experts)
-    groups, kept = router.num_groups or 1, router.group_topk or 1
+    groups = router.num_groups or 1
+    kept = router.group_topk or 1
     if experts % groups or not kept <= per_token <= kept * experts // groups:
         raise UsageError(
             f"A token cannot visit {per_token} of {experts} experts, in {kept} of {groups} group(s). Change "
@@ -57,7 +59,7 @@ def _resized(router: Router, experts: int | None, per_token: int | None) -> Rout
 
 
 def _require_within_the_oracles_reach(shapes: Shapes) -> None:
-    """Every rank holds all of the weights and tokens in float64."""
+    """Refuse sizes that are too large for the oracle: every rank holds all weights and tokens in float64."""
     tokens = shapes.batch * shapes.sequence
     entries = 3 * shapes.router.num_experts * shapes.hidden * shapes.ffn + tokens * (shapes.hidden + shapes.ffn)
     flops = 18 * tokens * shapes.router.num_experts_per_tok * shapes.hidden * shapes.ffn

@@ -26,20 +26,21 @@ def aux_loss_coeff(shapes: Shapes) -> float:
 def with_groups(router: Router) -> Router:
     """Return a router of DeepSeek-V3's kind, which keeps half of its groups if the numbers allow it."""
     experts, per_token = router.num_experts, router.num_experts_per_tok
-    groups = next((count for count in (4, 2) if experts % count == 0 and count // 2 <= per_token <= experts // 2), None)
-    return Router(experts, per_token, "sigmoid", groups, groups and groups // 2, 2.5)
+    for groups in (4, 2):
+        if experts % groups == 0 and groups // 2 <= per_token <= experts // 2:
+            return Router(experts, per_token, "sigmoid", groups, groups // 2, 2.5)
+    return Router(experts, per_token, "sigmoid", None, None, 2.5)
 
 
 def make_trial(workload: Workload, lopsided: bool) -> Trial:
-    """If the routing is lopsided, nearly all tokens want the first experts, and none the last."""
+    """Return one trial. If its routing is lopsided, nearly all tokens want the first experts, and none the last."""
     operands = draw_operands(workload, lopsided)
     expected = _expected(workload, operands)
 
     def placed(name: str, whole: np.ndarray) -> jax.Array:
         spec = workload.fields[name].spec if name in workload.fields else ()
-        return jax.make_array_from_callback(
-            whole.shape, jax.NamedSharding(workload.mesh, jax.P(*spec)), whole.__getitem__
-        )
+        sharding = jax.NamedSharding(workload.mesh, jax.P(*spec))
+        return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
 
     def pair(name: str, shard: jax.Shard) -> tuple[np.ndarray, np.ndarray]:
         return np.asarray(shard.data), np.asarray(expected[name])[shard.index]
@@ -53,7 +54,7 @@ def make_trial(workload: Workload, lopsided: bool) -> Trial:
 
 
 def draw_operands(workload: Workload, lopsided: bool) -> dict[str, np.ndarray]:
-    """Draw a token again if its routing is a near-tie, so that rounding cannot change any choice."""
+    """Return the operands. A token whose routing is a near-tie is drawn again, so that rounding changes no choice."""
     router = workload.shapes.router
     operands = {name: field.take() for name, field in workload.fields.items()}
     favour = np.zeros(router.num_experts, np.float32)
@@ -72,7 +73,8 @@ def draw_operands(workload: Workload, lopsided: bool) -> dict[str, np.ndarray]:
         is_close = _route(operands, router).margins < _MARGIN
         if not is_close.any():
             return operands
-        tokens[is_close] = replace(workload.fields["x"], name=f"x{draw}", shape=tokens.shape).take([is_close])
+        redrawn = replace(workload.fields["x"], name=f"x{draw}", shape=tokens.shape)
+        tokens[is_close] = redrawn.take([is_close])
     raise UsageError("At these sizes the router's scores are always tied. Raise --hidden-in.")
 
 
@@ -86,5 +88,6 @@ def _expected(workload: Workload, operands: Mapping[str, np.ndarray]) -> dict[st
     expected = oracle.moe(operands, shapes.router, workload.cotangent.take(), aux_loss_coeff(shapes))
     dp, ep, tpsp = (workload.mesh.shape[axis] for axis in (DP_AXIS, EP_AXIS, TPSP_AXIS))
     is_chosen = _route(operands, shapes.router).is_chosen
-    by_group = is_chosen.reshape(dp, shapes.batch // dp, tpsp, shapes.sequence // tpsp, ep, -1).sum((1, 3, 5))
-    return expected | {COUNTS: by_group.transpose(0, 2, 1).reshape(-1, 1)}
+    by_device = is_chosen.reshape(dp, shapes.batch // dp, tpsp, shapes.sequence // tpsp, ep, -1)
+    received = by_device.sum((1, 3, 5))  # [dp, tpsp, ep]
+    return expected | {COUNTS: received.transpose(0, 2, 1).reshape(-1, 1)}

@@ -1,4 +1,4 @@
-"""The mixture of experts that `check`, `bench` and `explain` run."""
+"""The MoE block that `check`, `bench` and `explain` run."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +19,7 @@ from te_cgemm._src.fp8.sets import make_set
 from te_cgemm._src.ops.grouped_gemm.one_rank import GroupedShare
 from te_cgemm._src.ops.moe import ALL_TO_ALL
 from te_cgemm._src.ops.moe.api import moe
+from te_cgemm._src.ops.moe.block import MoeResults
 from te_cgemm._src.ops.moe.call import pieces_of
 from te_cgemm._src.ops.moe.trials import COUNTS, aux_loss_coeff, make_trial, with_groups
 
@@ -56,10 +57,11 @@ class MoeWorkload(Workload):
         return self.field("cotangent", self.fields["x"].shape, _TOKENS)
 
     def apply(self, operands: Arrays, collective: bool, state: None = None) -> jax.Array:
-        return self._block(operands)[0]
+        output, _, _ = self._block(operands)
+        return output
 
     def step(self, collective: bool) -> Any:
-        """In `check`, the auxiliary loss and the counts of tokens are results too."""
+        """Return the jitted step. In `check`, the auxiliary loss and the counts of tokens are results too."""
         if not self.for_check:
             return super().step(collective)
 
@@ -76,7 +78,8 @@ class MoeWorkload(Workload):
         return jax.jit(step)
 
     def variants_to_check(self) -> Sequence[Workload]:
-        return [self, replace(self, shapes=replace(self.shapes, router=with_groups(self.shapes.router)))]
+        grouped = replace(self.shapes, router=with_groups(self.shapes.router))
+        return [self, replace(self, shapes=grouped)]
 
     def trials(self) -> Sequence[Trial]:
         return [make_trial(self, lopsided) for lopsided in (False, True)]
@@ -100,10 +103,11 @@ class MoeWorkload(Workload):
         shapes = self.shapes
         groups = shapes.router.num_experts // self.mesh.shape[EP_AXIS]
         rows = shapes.batch * shapes.sequence * shapes.router.num_experts_per_tok // self.mesh.size
-        weights = (groups, shapes.hidden, 2 * shapes.ffn), (groups, shapes.ffn, shapes.hidden)
-        return GroupedShare(rows, weights, self.dtype, self.backward)
+        wi_shape = (groups, shapes.hidden, 2 * shapes.ffn)
+        wo_shape = (groups, shapes.ffn, shapes.hidden)
+        return GroupedShare(rows, (wi_shape, wo_shape), self.dtype, self.backward)
 
-    def _block(self, operands: Mapping[str, Any], **options: Any) -> Any:
+    def _block(self, operands: Mapping[str, Any], **options: Any) -> MoeResults:
         quantizers = make_set(current_recipe(), lambda name, initial: initial)
         router = self.shapes.router
         options |= router._asdict() | {"use_pre_softmax": router.num_experts_per_tok == 1}
