@@ -1,9 +1,11 @@
+import itertools
 import os
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 from jobs import Jobs, missing
+from pairwise import redundant
 
 import te_cgemm as te
 from te_cgemm._src.hardware import gpus
@@ -13,6 +15,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-combinations", action="store_true", help="Leave no test out of a `pairwise` module.")
+    parser.addoption("--update-figures", action="store_true", help="Store the modelled figures, and do not judge them.")
 
 
 @pytest.hookimpl(trylast=True)
@@ -27,10 +34,14 @@ def pytest_configure():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "jobs" in item.fixturenames:
-            item.add_marker(pytest.mark.processes)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all-combinations"):
+        marked = [item for item in items if item.get_closest_marker("pairwise")]
+        left_out = set().union(
+            *(redundant(list(group)) for _, group in itertools.groupby(marked, lambda item: item.path))
+        )
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if needing and not (gpus.visible_gpus() and gpus.jax_has_cuda()):
         for item in needing:
@@ -41,6 +52,8 @@ def pytest_runtest_setup(item):
     marks = {mark.name for mark in item.iter_markers()}
     if "h100" in marks and not gpus.jax_has_cuda():
         missing("JAX's CUDA plugin")
+    if (version := item.get_closest_marker("jax")) and version.kwargs["version"] != jax.__version__:
+        missing(f"JAX {version.kwargs['version']}")
     if "interpreter" in marks and jax.__version_info__ < (0, 12, 1):
         missing("JAX 0.12.1 or later, for Pallas's GPU interpreter")
     # Generating fast machine code is most of the time of a small test, and changes no collective.

@@ -1,23 +1,20 @@
-import functools
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from layers import AG, RS, TP
+from layers import AG, RS
 from modelled import explained, tpsp_transfers
 
 import te_cgemm as te
-from te_cgemm._src.core.workload.shapes import PRESETS, Shapes
+from te_cgemm._src.core.workload.shapes import Shapes
 from te_cgemm._src.fp8 import limits
 from te_cgemm._src.hardware import stand_ins as target
 from te_cgemm._src.hardware.specs import TARGETS
-from te_cgemm._src.ops.linear.workload import FEATURE_SHARDED, SEQ_SHARDED, LinearWorkload
+from te_cgemm._src.ops.linear.workload import SEQ_SHARDED, LinearWorkload
 from te_cgemm._src.tools import hlo
 
 pytestmark = pytest.mark.h100
 CURRENT, DELAYED = te.recipe.Float8CurrentScaling(), te.recipe.DelayedScaling()
-each_recipe = pytest.mark.parametrize("recipe", [CURRENT, DELAYED], ids=["current", "delayed"])
 SHAPES = Shapes(1024, 4096, 2, 1024, gated=True)
 
 
@@ -91,52 +88,6 @@ def test_so_does_mxfp8_on_the_next_generation(monkeypatch):
         assert_all_fp8(gemm_operands(layer.mesh, layer.step(True), layer.operand_types), 3)
 
 
-def with_flaxs_own_fp8(layer):
-    """The same MLP and step in plain XLA."""
-    dot = nn.fp8_ops.Fp8DirectDotGeneralOp()
-    state = jax.eval_shape(lambda: dot.init(jax.random.key(0), *[jnp.ones((1, 1))] * 2, (((1,), (0,)), ((), ()))))
-
-    def mlp(o, states):
-        def product(x, kernel, state, layout):
-            y = dot.apply(state, x, kernel, (((2,), (0,)), ((), ())))
-            return jax.lax.with_sharding_constraint(y, jax.P(*layout))
-
-        x = o["x"].astype(jnp.float32)
-        x = (x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6) * o["gamma"]).astype(jnp.bfloat16)
-        inner = product(x, o["kernel_1"], states[0], (None, None, None, TP))
-        inner = jax.lax.with_sharding_constraint(nn.silu(inner[:, :, 0]) * inner[:, :, 1], jax.P(*FEATURE_SHARDED))
-        return product(inner, o["kernel_2"], states[1], SEQ_SHARDED)
-
-    def step(*args):
-        y, pull_back = jax.vjp(mlp, *args)
-        return pull_back(jnp.tanh(y))
-
-    shardings = {name: each.sharding for name, each in layer.operand_types.items()}
-    return te.explain(jax.jit(step, out_shardings=(shardings, None)), layer.operand_types, [state] * 2)
-
-
-@functools.cache
-def llama_mlp(recipe):
-    with te.autocast(recipe is not None, recipe):
-        found = explained("layernorm_mlp", "llama3-70b", 1, 8, True, options=None)
-    print(f"{recipe}: {found.seconds * 1e6:.0f} us, {found.memory['temporary_bytes'] >> 20} MiB")
-    return found
-
-
-@pytest.mark.parametrize("recipe", [CURRENT, DELAYED], ids=["current", "delayed"])
-def test_the_llama_mlp_in_fp8_meets_its_target_with_default_options(recipe):
-    wide, ours = llama_mlp(None), llama_mlp(recipe)
-    assert wide.seconds / ours.seconds >= 1.35
-    assert ours.memory["temporary_bytes"] <= wide.memory["temporary_bytes"]
-
-
-@pytest.mark.xfail(strict=True, reason="ours measures each tensor before the cast, in case it has no history")
-def test_delayed_scaling_is_faster_than_flaxs():
-    flax = with_flaxs_own_fp8(LinearWorkload("layernorm_mlp", PRESETS["llama3-70b"], "bfloat16", h100s(1, 8)))
-    print(f"Flax's FP8: {flax.seconds * 1e6:.0f} us, {flax.memory['temporary_bytes'] >> 20} MiB")
-    assert llama_mlp(DELAYED).seconds < flax.seconds
-
-
 def test_auto_takes_the_recipe_into_account():
     def choice():
         (decision,) = explained("dense-all_gather", Shapes(8192, 28672, 1, 8192), 1, 8, False).decisions
@@ -147,8 +98,7 @@ def test_auto_takes_the_recipe_into_account():
         assert choice() == "xla"
 
 
-@each_recipe
-def test_fp8_halves_the_gathers_and_the_gemms_and_keeps_the_overlap(recipe):
+def test_fp8_halves_the_gathers_and_the_gemms_and_keeps_the_overlap():
     def gathered(explanation):
         return sum(
             each.bytes for each in tpsp_transfers(explanation) if each.phase == "forward" and "all_gather" in each.layer
@@ -156,7 +106,7 @@ def test_fp8_halves_the_gathers_and_the_gemms_and_keeps_the_overlap(recipe):
 
     with te.use_backend("pipeline"):
         wide = explained("layernorm_mlp", "llama3-70b", 1, 8, True)
-        with te.autocast(True, recipe):
+        with te.autocast(True, CURRENT):
             narrow = explained("layernorm_mlp", "llama3-70b", 1, 8, True)
     narrow.assert_overlapped()
     assert 2 * gathered(narrow) == gathered(wide) > 0

@@ -72,3 +72,9 @@ def test_without_nvidia_smi_the_device_files_count_and_explicit_ids_are_kept(mon
     monkeypatch.setattr("jax.config.update", settings.__setitem__)
     take_alone([3], None)
     assert settings["jax_cuda_visible_devices"] == "3"
+
+
+def test_a_count_of_devices_that_is_no_number_is_refused(monkeypatch):
+    monkeypatch.setenv("TE_CGEMM_DEVICES_PER_PROCESS", "two")
+    with pytest.raises(UsageError, match="is 'two': set it to a whole number"):
+        take_alone(None, None)

@@ -23,9 +23,16 @@ def check_by_hand(jobs, port, rank, *arguments, size=2):
     return jobs.start(*CLI, *SMALL_CHECK, *flags, *arguments)
 
 
-def test_a_stopped_rank_ends_its_job_when_jax_would_but_a_suspension_or_a_debugger_does_not(jobs):
-    """Three jobs at once, because each takes over 100 s."""
-    scenes = {name: Scene(jobs, name, SUMS_AGAIN) for name in ("stopped", "suspended", "debugged")}
+def test_a_stopped_rank_ends_its_job_but_a_suspension_or_a_debugger_does_not(jobs):
+    """JAX's own heartbeat would end all three after 100 s, so the ranks also say how long it is set to wait."""
+    script = f"""join = jax.distributed.initialize
+def patient_join(*args, **options):
+    assert options["heartbeat_timeout_seconds"] > 86400
+    join(*args, **options); mark("patient")
+jax.distributed.initialize = patient_join
+{SUMS_AGAIN}"""
+    jobs.env["TE_CGEMM_STOP_TIMEOUT"] = "8"
+    scenes = {name: Scene(jobs, name, script) for name in ("stopped", "suspended", "debugged")}
     (_, stopped), suspended, (_, debugged) = [scene.ranks() for scene in scenes.values()]
     everything = [*suspended, *(child for rank in suspended[:1] for child in rank.children())]
     for process in (stopped, *everything):
@@ -36,13 +43,13 @@ def test_a_stopped_rank_ends_its_job_when_jax_would_but_a_suspension_or_a_debugg
         wait_until(lambda: debugged.status() == psutil.STATUS_TRACING_STOP, 10)
         job = scenes["stopped"].job.wait()
         assert (job.status, "te-cgemm: Rank 1 was stopped" in job.stderr) == (3, True), job.text
-        assert 100 < job.ended - began < 130
-        time.sleep(10)
+        assert 8 < job.ended - began < 38
+        time.sleep(3)
     for process in (debugged, *everything):
         process.resume()
     for name in ("suspended", "debugged"):
         scenes[name].touch("go")
-        assert scenes[name].job.wait().status == 0, scenes[name].job.text
+        assert (scenes[name].job.wait().status, scenes[name].marked("patient")) == (0, [0, 1]), scenes[name].job.text
     jobs.assert_nothing_left()
 
 
@@ -72,7 +79,7 @@ def test_a_stuck_job_shows_each_ranks_stack(jobs):
 def test_a_check_that_is_stuck_in_a_collective_times_out(jobs):
     port, start = (
         free_port(),
-        "import time, te_cgemm._src.core.workload.sample as s, te_cgemm._src.tools.commands as c; {}c.main()",
+        "import time, te_cgemm._src.ops.linear.workload as s, te_cgemm._src.tools.commands as c; {}c.main()",
     )
     flags = [*SMALL_CHECK, "--coordinator-address", f"127.0.0.1:{port}", "-n", 2, "--timeout", 15, "--process-id"]
     faults = ["", "s.run_oracle = lambda *_: time.sleep(600); "]

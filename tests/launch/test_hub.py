@@ -12,7 +12,7 @@ HELLO = {"token": "job", "size": 2, "agreed": {}, "claim": {"host": "here", "vis
 
 
 async def heard_by_rank_0_after_rank_1_hangs_up(all_have_left):
-    listener, hub, links = socket.create_server(("127.0.0.1", 0)), Hub(2, "job", 1), []
+    listener, hub, links = socket.create_server(("127.0.0.1", 0)), Hub(2, "job", 1, 100), []
     await hub.serve(listener)
     for rank in range(2):
         links.append(Link(*await asyncio.open_connection(*listener.getsockname())))

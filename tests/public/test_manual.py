@@ -11,6 +11,7 @@ from manual import GUIDE, PAGES, before_and_after, blocks, script_of
 import te_cgemm as te
 from te_cgemm import winners
 from te_cgemm._src.tools import commands as cli
+from te_cgemm.models import gpt, shapes, training
 
 
 def run_on_eight_devices(jobs, script):
@@ -57,13 +58,15 @@ def test_commands_and_links_exist(page):
 def described_by(value):
     """Its docstring. A layer may leave its options to the layers that it names."""
     text = value.__doc__
-    if hasattr(value, "__mro__") and value.__module__.endswith(("linen", "nnx")):
+    if hasattr(value, "__mro__") and value.__module__.endswith(("flax", "nnx")):
         others = [getattr(sys.modules[value.__module__], name, value) for name in re.findall(r":class:`(\w+)`", text)]
         text += "".join(described_by(each) for each in others if each is not value)
     return text
 
 
-@pytest.mark.parametrize("module", [te, te.flax, te.nnx, te.recipe, te.sharding, te.errors, winners])
+@pytest.mark.parametrize(
+    "module", [te, te.flax, te.nnx, te.recipe, te.sharding, te.errors, winners, gpt, shapes, training]
+)
 def test_the_reference_has_every_public_name_and_argument(module):
     reference = "".join(page.read_text(encoding="utf-8") for page in PAGES if page.parent.name == "api")
     missing = []
@@ -73,7 +76,7 @@ def test_the_reference_has_every_public_name_and_argument(module):
         prefixes = [each.__name__ for each in (module, te.flax) if getattr(each, name, None) is value]
         if not re.search(rf":: ({'|'.join(prefixes)})\.{name}\b" if callable(value) else rf"\b{name}\b", reference):
             missing.append(name)
-        if inspect.isfunction(made_by):
+        if inspect.isfunction(made_by) and f".{name}()" not in reference:  # Users do not construct those.
             words = {"self", "parent", "name", *re.findall(r"\w+", described_by(value))}
             missing += [f"{name}({each})" for each in inspect.signature(made_by).parameters if each not in words]
     assert not missing

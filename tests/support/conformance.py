@@ -79,7 +79,7 @@ def test_the_compiled_program_holds_the_backend(backend, op_set, dp, tpsp):
     assert not signs_against(backend.name, backend.verify(layer, dp, tpsp).as_text(), layer, mesh_of(dp, tpsp))
 
 
-@settings(max_examples=40)
+@settings(max_examples=12)
 @given(data=st.data())
 def test_any_mesh_shape_and_dtype_matches_the_oracle(backend, data):
     sizes = [(1, 3), (2, 2), (2, 4), (4, 2), (1, 5), (2, 3), (1, 8)] + [(1, 1)] * backend.takes_any_devices

@@ -16,6 +16,7 @@ class Variable(enum.StrEnum):
     JOB_ID = "TE_CGEMM_JOB_ID"
     DEVICES_PER_PROCESS = "TE_CGEMM_DEVICES_PER_PROCESS"
     GRACE = "TE_CGEMM_GRACE_PERIOD"
+    STOP_TIMEOUT = "TE_CGEMM_STOP_TIMEOUT"
     # Other programs' variables.
     JAX_COORDINATOR = "JAX_COORDINATOR_ADDRESS"
     NO_GRPC_PROXY = "no_grpc_proxy"

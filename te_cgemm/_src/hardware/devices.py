@@ -16,7 +16,7 @@ def claim(ids: Sequence[int] | None, count: int | None) -> gpus.Claim:
     if ids is None:
         ids = gpus.parse_device_ids(Variable.LOCAL_DEVICE_IDS.read() or None)
     if count is None:
-        count = int(Variable.DEVICES_PER_PROCESS.read() or 0) or None
+        count = gpus.devices_per_process()
     bad_ids = ids is not None and (not ids or min(ids) < 0 or count not in (None, len(ids)))
     if bad_ids or (count is not None and count < 1):
         given = f"local_device_ids={ids} and num_devices_per_process={count}"

@@ -83,6 +83,14 @@ def require_gpus() -> list[str]:
     return gpus
 
 
+def devices_per_process() -> int | None:
+    """Return the number that the environment gives each rank, if it gives one."""
+    text = Variable.DEVICES_PER_PROCESS.read() or "0"
+    if not text.strip().isdecimal():
+        raise UsageError(f"{Variable.DEVICES_PER_PROCESS} is {text!r}: set it to a whole number, or unset it.")
+    return int(text) or None
+
+
 def parse_device_ids(text: str | None) -> list[int] | None:
     if text is None:
         return None

@@ -14,14 +14,14 @@ _BLAME_S = 1.0
 # Jobs without a token wait this long for a second claim to a rank, the only sign of two jobs on one port.
 _SETTLE_S = 1.0
 _HELLO_LIMIT_S = 20.0
-_STOP_LIMIT_S = 100.0  # As long as JAX by itself bears with a rank that is stopped while others run.
 
 
 class Hub:
-    def __init__(self, size: int, token: str, coordinator_port: int) -> None:
+    def __init__(self, size: int, token: str, coordinator_port: int, stop_timeout: float) -> None:
         self.size = size
         self.token = token
         self.coordinator_port = coordinator_port
+        self.stop_timeout = stop_timeout  # The seconds for which a rank may be stopped while others run.
         self.links: dict[int, Link] = {}
         self.hellos: dict[int, Message] = {}
         self.started_at: float | None = None
@@ -119,8 +119,8 @@ class Hub:
                 is_suspension = len(self.stopped.keys() | self.departed) == self.size
                 total = 0 if is_suspension else seconds + min(now - last_heard, 1)
                 self.stopped[rank] = (total, now)
-                if seconds > _STOP_LIMIT_S:
-                    self._fault(rank, "died", f"was stopped by a signal, and not continued in {_STOP_LIMIT_S:g} s.")
+                if seconds > self.stop_timeout:
+                    self._fault(rank, "died", f"was stopped by a signal, and not continued in {self.stop_timeout:g} s.")
 
     def _fault(self, rank: int, kind: str, text: str, status: int = BROKEN) -> None:
         if rank in self.departed or self.is_over:

@@ -32,6 +32,7 @@ from te_cgemm._src.launch.ranks import GRACE_S
 from te_cgemm._src.launch.wire import Message
 
 JOIN_TIMEOUT_S = 600.0
+_STOP_TIMEOUT_S = 100.0  # As long as JAX by itself bears with a rank that is stopped while others run.
 _FOREVER_S = 30 * 24 * 3600
 _LOCAL_XLA_FLAGS = re.compile(r"dump|_dir$|_path$|_file$|_parallelism$|_host_platform_device_count$")
 _guard: Guard | None = None
@@ -67,7 +68,7 @@ def initialize(
     if jax.distributed.is_initialized():
         if Variable.JOINED_PID.read() != str(os.getpid()):
             _make_known(runtime.process_id())
-            exit_on_failure(runtime.process_id(), _grace())
+            exit_on_failure(runtime.process_id(), _seconds_in(Variable.GRACE, GRACE_S))
         return
     placement = placements.discover(coordinator_address, num_processes, process_id)
     if placement is None and num_processes not in (None, 1):
@@ -115,7 +116,8 @@ def join(
         "hello": {"rank": rank, "size": placement.size, "claim": dataclasses.asdict(claim), "agreed": must_match},
         "launcher_pid": None if placement.launcher in (placements.BY_HAND, placements.VARIABLES) else os.getppid(),
         "job_dir": Variable.JOB_DIR.read() if placement.launcher == placements.OWN_LAUNCHER else None,
-        "grace": _grace(),
+        "grace": _seconds_in(Variable.GRACE, GRACE_S),
+        "stop_timeout": _seconds_in(Variable.STOP_TIMEOUT, _STOP_TIMEOUT_S),
     }
     meeting, listener = rendezvous.arrange(placement)
     port_holder = rendezvous.reserve_port(listener.getsockname()[0]) if listener else None
@@ -159,12 +161,12 @@ def _make_known(rank: int) -> None:
             Path(folder, f"joining-{rank}").touch()
 
 
-def _grace() -> float:
+def _seconds_in(variable: Variable, default: float) -> float:
     with contextlib.suppress(ValueError):
-        seconds = float(Variable.GRACE.read() or GRACE_S)
+        seconds = float(variable.read() or default)
         if 0 <= seconds < math.inf:
             return seconds
-    raise UsageError(f"{Variable.GRACE} is {Variable.GRACE.read()!r}: set it to a number of seconds, such as 120.")
+    raise UsageError(f"{variable} is {variable.read()!r}: set it to a number of seconds, such as 120.")
 
 
 def _time_left_for_the_job() -> tuple[float, str] | None:

@@ -194,7 +194,7 @@ async def main(rank_fd: int) -> None:
     if setup["listener_fd"] is not None:
         meeting = Meeting(**setup["meeting"]).resolved()
         if meeting:
-            hub = Hub(setup["hello"]["size"], meeting.token, setup["coordinator_port"])
+            hub = Hub(setup["hello"]["size"], meeting.token, setup["coordinator_port"], setup["stop_timeout"])
             await hub.serve(socket.socket(fileno=setup["listener_fd"]))
     await Watchdog(rank_link, setup).run()
     os._exit(0)  # Closing the loop would wait for peers that may never answer.

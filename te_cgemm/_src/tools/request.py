@@ -37,7 +37,7 @@ class Request(abc.ABC):
     config: Annotated[Path | None, flag("Take the sizes from a Hugging Face config.json.", panel="Sizes")] = None
     expert_parallel_size: Annotated[int | None, size(f"The EP size, with {_WITH_EXPERTS}.")] = None
     experts: Annotated[int | None, size(f"How many there are, with {_WITH_EXPERTS}.")] = None
-    experts_per_token: Annotated[int | None, size("How many of them a token visits.")] = None
+    experts_per_token: Annotated[int | None, size("How many of them each token is assigned to.")] = None
 
     def __post_init__(self) -> None:
         if self.has_experts:

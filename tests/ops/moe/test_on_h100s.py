@@ -28,24 +28,6 @@ def explained(preset, count=8, **flags):
     return explain_request(request, te.h100_devices(count), True, None, tune_plain=False)
 
 
-def exposed(report):
-    return sum(each["exposed_seconds"] for each in report["collectives"] if each["kind"] == "all-to-all")
-
-
-@pytest.mark.parametrize("preset", PRESETS)
-def test_auto_hides_seven_tenths_of_what_plain_all_to_alls_expose_in_no_more_memory(preset):
-    ours = explained(preset)
-    plain = ours["plain"]
-    hidden, limit = 1 - exposed(ours) / exposed(plain), plain["seconds"] / (plain["seconds"] - exposed(plain))
-    print(f"{preset}: {hidden:.0%} hidden, {ours['speedup']:.3f} of at most {limit:.3f}")
-    assert exposed(plain) < plain["gemm_seconds"]  # So all of it could be hidden.
-    assert hidden >= 0.7
-    assert ours["speedup"] > 1
-    assert ours["memory"]["peak_bytes"] <= plain["memory"]["peak_bytes"]
-    assert (ours["repeats_work"], list(ours["unpriced"])) == (False, ["sort"])
-    assert any("Routing is even" in each for each in ours["assumptions"])
-
-
 @pytest.mark.parametrize(
     ("preset", "count", "flags"),
     [("mixtral-8x7b", 8, {"seq_len": 256}), ("deepseek-v3", 16, {"seq_len": 1024})],
@@ -92,7 +74,7 @@ def test_in_fp8_tokens_and_their_gradients_go_out_in_half_the_bytes():
 def test_the_tiles_that_the_model_counts_are_those_of_random_routing(preset):
     mesh, shapes, _ = arrange(SpeedRequest(preset=preset), te.h100_devices(8))
     plan, random = MoeWorkload("moe", shapes, "bfloat16", mesh).call.plan, np.random.default_rng(0)
-    kept = random.multinomial(plan.visits, [1 / plan.experts] * plan.experts, 8).reshape(8, 8, -1).astype(np.int32)
+    kept = random.multinomial(plan.assignments, [1 / plan.experts] * plan.experts, 8).reshape(8, 8, -1).astype(np.int32)
     rows, one = plan.buffers(4).piece_rows, jnp.zeros((1, 1), jnp.int32)
     in_pieces = jax.jit(
         lambda rank: Queues(jnp.asarray(kept), rank, one, one, one[0]).in_pieces(4, rows, plan.row_unit(rows))

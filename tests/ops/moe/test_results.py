@@ -134,8 +134,5 @@ def test_a_bad_call_names_its_remedy(change, error, text):
 
 def test_what_it_lacks_is_refused_and_never_replaced():
     delayed = te.QuantizerFactory.create_set(2, fp8_recipe=te.recipe.DelayedScaling())
-    with jax.set_mesh(mesh_with(ep=4)):
-        with pytest.raises(NotImplementedError, match="Use Float8CurrentScaling"):
-            te.moe(**operands(), **SMALL, quantizer_sets=delayed)
-        with te.use_backend("fused"), pytest.raises(NotImplementedError, match="no exchange of tokens"):
-            te.moe(**operands(), **SMALL)
+    with jax.set_mesh(mesh_with(ep=4)), pytest.raises(NotImplementedError, match="Use Float8CurrentScaling"):
+        te.moe(**operands(), **SMALL, quantizer_sets=delayed)

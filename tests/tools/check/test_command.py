@@ -49,7 +49,7 @@ def two_gpus(jobs):
     listing = jobs.folder / "nvidia-smi"
     listing.write_text("#!/bin/sh\necho 'GPU 0: Test (UUID: GPU-a)'; echo 'GPU 1: Test (UUID: GPU-b)'\n")
     listing.chmod(0o755)
-    start = "from te_cgemm._src.cluster import gpus; gpus.jax_has_cuda = lambda: False;"
+    start = "from te_cgemm._src.hardware import gpus; gpus.jax_has_cuda = lambda: False;"
     start += "from te_cgemm.__main__ import main; main()"
     env = {"PATH": f"{jobs.folder}:{jobs.env['PATH']}", "JAX_PLATFORMS": None, "CUDA_VISIBLE_DEVICES": None}
     return lambda *arguments: jobs.run(sys.executable, "-c", start, *arguments, **env)

@@ -89,7 +89,7 @@ def test_the_command_passes_on_four_processes(jobs):
         (CheckRequest, {"experts": 8}, "only with --layer moe"),
         (CheckRequest, {"layer": ["moe", "dense"]}, "mesh of its own"),
         (CheckRequest, MOE | {"experts": 7}, "multiple of the EP size, 2"),
-        (CheckRequest, MOE | {"experts": 2, "experts_per_token": 3}, "cannot visit 3 of 2"),
+        (CheckRequest, MOE | {"experts": 2, "experts_per_token": 3}, "cannot be assigned to 3 of 2"),
         (CheckRequest, MOE | {"expert_parallel_size": 3}, "--expert-parallel-size 3 does not divide"),
         (CheckRequest, MOE | {"hidden_in": 7168, "hidden_out": 2048}, "The oracle"),
         (CheckRequest, MOE | {"quantize_recipe": "DelayedScaling"}, "Float8CurrentScaling"),

@@ -96,7 +96,7 @@ def test_the_copy_engines_serve_only_a_communicator_that_one_process_drives(proc
 )
 def test_a_permute_is_priced_by_its_pattern(pairs, kind):
     permute = hlo.Instruction("p", "collective-permute", (), (), f"source_target_pairs={{{pairs}}}")
-    assert groups.kind_of(permute) == f"{kind} permute"
+    assert groups.collective_kind(permute) == f"{kind} permute"
 
 
 def test_a_gemm_that_is_far_shorter_than_the_transfer_beside_it_does_not_hide_it():

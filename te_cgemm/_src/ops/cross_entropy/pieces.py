@@ -83,7 +83,7 @@ class Pieces:
             next_gathered = self._gather_next(x_pieces, i)
             next_gathered, partial_dgrad, d_logits = fence((next_gathered, partial_dgrad, d_logits))
 
-            wgrad = self._added(wgrad, gathered, d_logits)
+            wgrad = self._accumulate_wgrad(wgrad, gathered, d_logits)
             dgrad = self.collectives.reduce_scatter(partial_dgrad, 0)
             dgrad, wgrad, gathered = fence((dgrad, wgrad, next_gathered))
             losses.append(piece_losses)
@@ -136,7 +136,7 @@ class Pieces:
         lhs_dim, rhs_dim = contracted
         return jax.lax.dot_general(lhs, rhs, (((lhs_dim,), (rhs_dim,)), ((), ())), self.precision, dtype)
 
-    def _added(self, wgrad: jax.Array | None, gathered: jax.Array, d_logits: jax.Array) -> jax.Array:
+    def _accumulate_wgrad(self, wgrad: jax.Array | None, gathered: jax.Array, d_logits: jax.Array) -> jax.Array:
         """Return `wgrad` plus one piece's term."""
         term = self._dot(gathered, d_logits, (0, 0), self.partial_dtype)
         return term if wgrad is None else wgrad + term

@@ -25,7 +25,7 @@ from te_cgemm._src.kernels.common.bounds import for_each_row
 from te_cgemm._src.kernels.sm90.grouped_gemm.tiles import OUTER_TILE_K, TILE
 from te_cgemm._src.ops.grouped_gemm import KERNEL, LOOP, loop
 from te_cgemm._src.ops.grouped_gemm.call import GroupedCall
-from te_cgemm._src.ops.grouped_gemm.operands import Operand, dequantized
+from te_cgemm._src.ops.grouped_gemm.operands import ScaledOperand, dequantized
 
 _OUTER = 0  # The value of `contracted` that stands for the outer product.
 
@@ -44,12 +44,12 @@ class Load(NamedTuple):
     def times(self, count: int) -> "Load":
         return Load(count * self.rows, count * self.groups, count * self.extra_tiles)
 
-    def of_multiply(self, k: int, n: int, itemsize: int, result_itemsize: int) -> GroupedCostAnnotation:
+    def multiply_annotation(self, k: int, n: int, itemsize: int, result_itemsize: int) -> GroupedCostAnnotation:
         """Return the cost of multiplying the rows by matrices of k x n."""
         traffic = k * (self.rows + self.groups * n) * itemsize + self.rows * n * result_itemsize
         return self._annotation(TILE, k * n, itemsize, traffic)
 
-    def of_outer(self, m: int, n: int, itemsize: int, result_bytes: int) -> GroupedCostAnnotation:
+    def outer_annotation(self, m: int, n: int, itemsize: int, result_bytes: int) -> GroupedCostAnnotation:
         """Return the cost of an outer product that gives each group a matrix of m x n."""
         traffic = self.rows * (m + n) * itemsize + result_bytes
         return self._annotation(OUTER_TILE_K, m * n, itemsize, traffic)
@@ -84,7 +84,7 @@ class GroupedGemms:
         return GroupedGemms(precision, on_kernels)
 
     def multiply(
-        self, x: Operand, weights: Operand, bounds: jax.Array, contracted: int, dtype: DTypeLike, load: Load
+        self, x: ScaledOperand, weights: ScaledOperand, bounds: jax.Array, contracted: int, dtype: DTypeLike, load: Load
     ) -> jax.Array:
         """Multiply each row by its group's matrix. Rows of padding give zeros.
 
@@ -100,14 +100,16 @@ class GroupedGemms:
         n = matrices.shape[3 - contracted]
         # At any other precision, FP8 operands are multiplied as bfloat16.
         itemsize = max(matrices.dtype.itemsize, 1 if self.precision is Precision.DEFAULT else 2)
-        annotation = load.of_multiply(k, n, itemsize, jnp.dtype(product_dtype).itemsize)
+        annotation = load.multiply_annotation(k, n, itemsize, jnp.dtype(product_dtype).itemsize)
         result = self._run([x.values, matrices, bounds], (rows, n), product_dtype, contracted, annotation)
         if x.scale is None or weights.scale is None:
             return result
         weights_scales = for_each_row(weights.scale, bounds, rows, padding=1)[:, None]
         return unscaled(result, x.scale, weights_scales).astype(dtype)
 
-    def outer(self, terms: Sequence[tuple[Operand, Operand, jax.Array]], dtype: DTypeLike, load: Load) -> jax.Array:
+    def outer(
+        self, terms: Sequence[tuple[ScaledOperand, ScaledOperand, jax.Array]], dtype: DTypeLike, load: Load
+    ) -> jax.Array:
         """Return [groups, m, n]: for each group, the sum over all terms of `lhs.T @ rhs` on that group's rows.
 
         A term is (lhs, rhs, bounds). Tensor cores cannot sum FP8 along rows, so FP8 operands are first dequantized to
@@ -120,7 +122,7 @@ class GroupedGemms:
         n = arrays[1].shape[1]
         groups = len(arrays[2]) - 1
         itemsize = jnp.dtype(dtype).itemsize
-        annotation = load.of_outer(m, n, itemsize, groups * m * n * itemsize)
+        annotation = load.outer_annotation(m, n, itemsize, groups * m * n * itemsize)
         return self._run(arrays, (groups, m, n), dtype, _OUTER, annotation)
 
     def _run(

@@ -13,29 +13,29 @@ from te_cgemm._src.fp8.recipes import Float8CurrentScaling
 from te_cgemm._src.fp8.sets import QuantizerSet, require_set
 
 
-class Operand(NamedTuple):
+class ScaledOperand(NamedTuple):
     values: jax.Array
     scale: jax.Array | None = None  # What FP8 values were multiplied by. Weights have one for each group.
 
 
-def of_rows(quantizer: Quantizer | None, rows: jax.Array, travels: bool = False) -> Operand:
+def quantize_rows(quantizer: Quantizer | None, rows: jax.Array, travels: bool = False) -> ScaledOperand:
     """Quantize rows with one scale. With `travels` they will be sent on, so all devices use the same scale."""
     if quantizer is None:
-        return Operand(rows)
+        return ScaledOperand(rows)
     amax = Amax.of(rows).finite
     scale = quantizer.scale_for(on_all_devices(amax) if travels else amax)
-    return Operand(quantizer.cast(rows, scale), scale)
+    return ScaledOperand(quantizer.cast(rows, scale), scale)
 
 
-def of_weights(quantizer: Quantizer | None, weights: jax.Array) -> Operand:
+def quantize_weights(quantizer: Quantizer | None, weights: jax.Array) -> ScaledOperand:
     """Quantize weights with a scale for each group."""
     if quantizer is None:
-        return Operand(weights)
+        return ScaledOperand(weights)
     scale = quantizer.scale_for(Amax.of(weights, (1, 2)).finite)
-    return Operand(quantizer.cast(weights, scale[:, None, None]), scale)
+    return ScaledOperand(quantizer.cast(weights, scale[:, None, None]), scale)
 
 
-def dequantized(rows: Operand, dtype: DTypeLike) -> jax.Array:
+def dequantized(rows: ScaledOperand, dtype: DTypeLike) -> jax.Array:
     if rows.scale is None:
         return rows.values.astype(dtype)
     return (rows.values.astype(jnp.float32) / rows.scale).astype(dtype)

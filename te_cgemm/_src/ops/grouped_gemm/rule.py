@@ -12,9 +12,9 @@ from te_cgemm._src.fp8.quantizer import Quantizer
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.kernels.common.bounds import for_each_row
 from te_cgemm._src.ops.grouped_gemm.gemms import GroupedGemms, Load
-from te_cgemm._src.ops.grouped_gemm.operands import Operand, of_rows, of_weights
+from te_cgemm._src.ops.grouped_gemm.operands import ScaledOperand, quantize_rows, quantize_weights
 
-_Saved = tuple[jax.Array, Operand, jax.Array | None, jax.Array]  # x, the weights, the bias and the bounds.
+_Saved = tuple[jax.Array, ScaledOperand, jax.Array | None, jax.Array]  # x, the weights, the bias and the bounds.
 
 
 @dataclass(frozen=True)
@@ -54,17 +54,17 @@ def _zero_padding(rows: jax.Array, bounds: jax.Array) -> jax.Array:
     return jnp.where(jnp.arange(len(rows))[:, None] < bounds[-1], rows, 0)
 
 
-def _quantized(quantizer: Quantizer | None, rows: jax.Array, bounds: jax.Array) -> Operand:
+def _quantized(quantizer: Quantizer | None, rows: jax.Array, bounds: jax.Array) -> ScaledOperand:
     if quantizer is None:
-        return Operand(rows)
-    return of_rows(quantizer, _zero_padding(rows, bounds))  # The padding must not set the scale.
+        return ScaledOperand(rows)
+    return quantize_rows(quantizer, _zero_padding(rows, bounds))  # The padding must not set the scale.
 
 
 def _forward(
     plan: GroupedPlan, x: jax.Array, weights: jax.Array, bias: jax.Array | None, bounds: jax.Array
 ) -> tuple[jax.Array, _Saved]:
     x_operand = _quantized(plan.quantizers.x, x, bounds)
-    weights_operand = of_weights(plan.quantizers.kernel, weights)
+    weights_operand = quantize_weights(plan.quantizers.kernel, weights)
     load = Load.even(len(x), len(weights))
     y = plan.gemms.multiply(x_operand, weights_operand, bounds, plan.contracted, plan.dtype, load)
     return with_bias(y, bias, bounds), (x, weights_operand, bias, bounds)
@@ -77,7 +77,7 @@ def _backward(plan: GroupedPlan, saved: _Saved, cotangent: jax.Array) -> tuple[j
     dy_operand = _quantized(plan.quantizers.dgrad, dy, bounds)
     dgrad = plan.gemms.multiply(dy_operand, weights, bounds, 3 - plan.contracted, x.dtype, load)
     lhs, rhs = (x, dy) if plan.contracted == 1 else (dy, x)
-    wgrad = plan.gemms.outer([(Operand(lhs), Operand(rhs), bounds)], x.dtype, load)
+    wgrad = plan.gemms.outer([(ScaledOperand(lhs), ScaledOperand(rhs), bounds)], x.dtype, load)
     dbias = None if bias is None else bias_gradient(cotangent, bounds).astype(bias.dtype)
     return dgrad, wgrad, dbias, None
 

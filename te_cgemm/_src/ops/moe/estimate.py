@@ -23,10 +23,10 @@ def estimated_seconds(plan: ExpertPlan, in_fp8: bool, hardware: Hardware, pieces
     load = load_of(plan, pieces)
 
     def gemm(k: int, n: int) -> KernelCost:
-        return load.of_multiply(k, n, operand_size, itemsize).cost
+        return load.multiply_annotation(k, n, operand_size, itemsize).cost
 
     def wgrad(k: int, n: int) -> KernelCost:
-        return load.times(pieces).of_outer(k, n, itemsize, plan.local_experts * k * n * itemsize).cost
+        return load.times(pieces).outer_annotation(k, n, itemsize, plan.local_experts * k * n * itemsize).cost
 
     def all_to_all(entry_bytes: int) -> Send:
         return Send(CollectiveKind.ALL_TO_ALL, rows * hidden * entry_bytes * (peers - 1) // peers)

@@ -24,7 +24,7 @@ from jax.typing import DTypeLike
 from te_cgemm._src.core.collectives import Collectives
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.ops.grouped_gemm.gemms import GroupedGemms, Load
-from te_cgemm._src.ops.grouped_gemm.operands import Operand, of_rows
+from te_cgemm._src.ops.grouped_gemm.operands import ScaledOperand, quantize_rows
 from te_cgemm._src.ops.grouped_gemm.rule import bias_gradient, with_bias
 from te_cgemm._src.ops.linear.activation import Activation
 from te_cgemm._src.ops.moe.queues import Window
@@ -47,7 +47,7 @@ class PieceResiduals(NamedTuple):
 class ExpertOperands(NamedTuple):
     """The experts' inputs, or their gradients."""
 
-    x: Any  # An array, or an `Operand` where it is saved for the backward pass.
+    x: Any  # An array, or an `ScaledOperand` where it is saved for the backward pass.
     routing_weights: jax.Array  # [tokens, k], one for each assignment.
     wi: jax.Array
     wo: jax.Array
@@ -65,10 +65,10 @@ class ExpertPipeline:
     down_quantizers: QuantizerSet
     dtype: DTypeLike
     load: Load  # That of one window.
-    x: Operand
+    x: ScaledOperand
     routing_weights: jax.Array
-    wi: Operand
-    wo: Operand
+    wi: ScaledOperand
+    wo: ScaledOperand
     bias: jax.Array | None
     windows: Sequence[Window]
 
@@ -93,13 +93,13 @@ class ExpertPipeline:
         """Activate, multiply by `wo`, and combine. Return the weighted sum of each token's results."""
 
         def down_gemm(piece: int, hidden: jax.Array) -> jax.Array:
-            activated = of_rows(self.down_quantizers.x, self.activation.without_remat(hidden))
+            activated = quantize_rows(self.down_quantizers.x, self.activation.without_remat(hidden))
             return self._multiply(piece, activated, self.wo, _FORWARD_DIM)
 
         y, _, _ = self._combine([saved.hidden for saved in residuals], down_gemm, self.routing_weights)
         return y
 
-    def gradients(self, residuals: list[PieceResiduals], dy: Operand) -> ExpertOperands:
+    def gradients(self, residuals: list[PieceResiduals], dy: ScaledOperand) -> ExpertOperands:
         """Return the gradient of every operand.
 
         dy is dispatched unweighted, so the gradient of a routing weight needs none of the forward results.
@@ -120,15 +120,15 @@ class ExpertPipeline:
             return dy_rows, weighted, d_hidden, d_slot_weights
 
         def up_dgrad(piece: int, d_hidden: jax.Array) -> jax.Array:
-            return self._multiply(piece, of_rows(self.up_quantizers.dgrad, d_hidden), self.wi, _DGRAD_DIM)
+            return self._multiply(piece, quantize_rows(self.up_quantizers.dgrad, d_hidden), self.wi, _DGRAD_DIM)
 
         def up_wgrad(d_hidden: Sequence[jax.Array]) -> jax.Array:
             inputs = [self.x._replace(values=saved.x) for saved in residuals]
-            return self._wgrad(inputs, [Operand(rows) for rows in d_hidden])
+            return self._wgrad(inputs, [ScaledOperand(rows) for rows in d_hidden])
 
         results, _ = self._dispatch(dy.values, down_dgrad)
         dy_rows, weighted, d_hidden, d_slot_weights = zip(*results, strict=True)  # Each has an entry for every piece.
-        d_wo = self._wgrad([Operand(rows) for rows in weighted], [dy._replace(values=rows) for rows in dy_rows])
+        d_wo = self._wgrad([ScaledOperand(rows) for rows in weighted], [dy._replace(values=rows) for rows in dy_rows])
         d_wo, d_hidden = self._fence((d_wo, d_hidden))
 
         ones = jnp.ones_like(self.routing_weights)  # d_hidden is weighted already.
@@ -223,10 +223,10 @@ class ExpertPipeline:
             total = earlier_sum + total
         return total, received_leading, side_result
 
-    def _multiply(self, piece: int, rows: Operand, weights: Operand, contracted: int) -> jax.Array:
+    def _multiply(self, piece: int, rows: ScaledOperand, weights: ScaledOperand, contracted: int) -> jax.Array:
         return self.gemms.multiply(rows, weights, self.windows[piece].bounds, contracted, self.dtype, self.load)
 
-    def _wgrad(self, inputs: Sequence[Operand], cotangents: Sequence[Operand]) -> jax.Array:
+    def _wgrad(self, inputs: Sequence[ScaledOperand], cotangents: Sequence[ScaledOperand]) -> jax.Array:
         """Return the wgrad of all pieces together, from one grouped GEMM."""
         bounds = [window.bounds for window in self.windows]
         terms = list(zip(inputs, cotangents, bounds, strict=True))

@@ -21,7 +21,7 @@ from te_cgemm._src.core.fences import after
 from te_cgemm._src.core.layout import Layout
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.ops.grouped_gemm.gemms import GroupedGemms, Load
-from te_cgemm._src.ops.grouped_gemm.operands import Operand, of_rows, of_weights
+from te_cgemm._src.ops.grouped_gemm.operands import ScaledOperand, quantize_rows, quantize_weights
 from te_cgemm._src.ops.linear.activation import Activation
 from te_cgemm._src.ops.moe import ALL_TO_ALL
 from te_cgemm._src.ops.moe.pipeline import ExpertOperands, ExpertPipeline, PieceResiduals, Tree
@@ -94,7 +94,7 @@ def _forward(experts: Experts, queues: Queues, operands: ExpertOperands) -> tupl
         return pipeline.down(pipeline.up())
 
     with experts.scope("forward"):
-        x = of_rows(experts.up_quantizers.x, operands.x, travels=True)
+        x = quantize_rows(experts.up_quantizers.x, operands.x, travels=True)
         pipeline = _make_pipeline(experts, queues, operands, x)
         pieces = [
             PieceResiduals(
@@ -116,7 +116,7 @@ def _backward(experts: Experts, residuals: ExpertResiduals, cotangent: jax.Array
             # Tied to the cotangent, the weights are gathered again. Otherwise XLA would keep the forward gathers.
             operands = operands._replace(wi=after(operands.wi, cotangent), wo=after(operands.wo, cotangent))
         pipeline = _make_pipeline(experts, queues, operands, operands.x)
-        dy = of_rows(experts.down_quantizers.dgrad, cotangent, travels=True)
+        dy = quantize_rows(experts.down_quantizers.dgrad, cotangent, travels=True)
 
         def one_round(pipeline: ExpertPipeline) -> ExpertOperands:
             return pipeline.gradients(pipeline.up(), dy)
@@ -130,11 +130,11 @@ def _backward(experts: Experts, residuals: ExpertResiduals, cotangent: jax.Array
 run_experts.defvjp(_forward, _backward)
 
 
-def _make_pipeline(experts: Experts, queues: Queues, operands: ExpertOperands, x: Operand) -> ExpertPipeline:
+def _make_pipeline(experts: Experts, queues: Queues, operands: ExpertOperands, x: ScaledOperand) -> ExpertPipeline:
     plan = experts.plan
     pieces, piece_rows, _ = experts.buffers
-    wi = of_weights(experts.up_quantizers.kernel, _gather_over_fsdp(plan, plan.wi_layout, operands.wi))
-    wo = of_weights(experts.down_quantizers.kernel, _gather_over_fsdp(plan, plan.wo_layout, operands.wo))
+    wi = quantize_weights(experts.up_quantizers.kernel, _gather_over_fsdp(plan, plan.wi_layout, operands.wi))
+    wo = quantize_weights(experts.down_quantizers.kernel, _gather_over_fsdp(plan, plan.wo_layout, operands.wo))
     return ExpertPipeline(
         collectives=experts.collectives,
         gemms=experts.gemms,

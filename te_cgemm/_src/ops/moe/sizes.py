@@ -52,7 +52,7 @@ def _resized(router: Router, experts: int | None, per_token: int | None) -> Rout
     kept = router.group_topk or 1
     if experts % groups or not kept <= per_token <= kept * experts // groups:
         raise UsageError(
-            f"A token cannot visit {per_token} of {experts} experts, in {kept} of {groups} group(s). Change "
+            f"A token cannot be assigned to {per_token} of {experts} experts, in {kept} of {groups} group(s). Change "
             "--experts-per-token or --experts."
         )
     return router._replace(num_experts=experts, num_experts_per_tok=per_token)

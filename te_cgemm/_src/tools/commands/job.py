@@ -182,7 +182,7 @@ def _require_memory(device_bytes: int, count: int, devices_per_rank: int, platfo
 def _be_a_rank(placement: Placement, flags: JobFlags, task: Task) -> int:
     platform, visible, warnings = _choose_platform(flags, refuse_one_gpu=False)
     ids = gpus.parse_device_ids(flags.local_device_ids)
-    asked_devices = flags.num_devices_per_process or int(Variable.DEVICES_PER_PROCESS.read() or 0) or len(ids or ())
+    asked_devices = flags.num_devices_per_process or gpus.devices_per_process() or len(ids or ())
     if asked_devices or len(visible) <= 1:  # Otherwise the hub decides how many GPUs each rank takes.
         own_devices = asked_devices or 1
         device_bytes = task.bytes_per_device(placement.size * own_devices, platform)

@@ -24,7 +24,7 @@ def first_group(collective: Instruction, partitions: int) -> list[int]:
     return list(range(partitions))
 
 
-def kind_of(collective: Instruction) -> CollectiveKind:
+def collective_kind(collective: Instruction) -> CollectiveKind:
     """Return the calibrated kind that prices the collective. A broadcast is taken for a one-way permute."""
     if collective.collective in tuple(CollectiveKind):
         return CollectiveKind(collective.collective)

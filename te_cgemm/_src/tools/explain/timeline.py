@@ -202,7 +202,9 @@ class _Simulator:
     def _cost(self, start: Instruction, collective: Instruction, group: Sequence[int], wire_bytes: int) -> TransferCost:
         hardware = self.lanes.hardware
         communicator = group if self.connected_permutes else range(max(self.module.partitions, len(group)))
-        cost = price_transfer(hardware, groups.kind_of(collective), wire_bytes, Endpoints(group, len(communicator)))
+        cost = price_transfer(
+            hardware, groups.collective_kind(collective), wire_bytes, Endpoints(group, len(communicator))
+        )
         mode = _setting(_PERMUTE_MODE, start, collective) if collective.collective == "collective-permute" else ""
         if mode and not cost.crosses_hosts and self._one_process_drives(communicator):
             return price_copy(hardware, wire_bytes)

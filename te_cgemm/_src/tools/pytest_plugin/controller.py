@@ -26,7 +26,9 @@ class Team:
     """Running pytest processes that wait for node ids."""
 
     def __init__(self, config: pytest.Config, count: int, files: Sequence[str]) -> None:
-        self.config, self.count, self._held = config, count, contextlib.ExitStack()
+        self.config = config
+        self.count = count
+        self._held = contextlib.ExitStack()
         self._logs = Path(self._held.enter_context(tempfile.TemporaryDirectory(prefix="te_cgemm-")))
         (self._logs / "files").write_text(json.dumps(files), encoding="utf-8")
         visible, _ = gpus.usable_gpus(Variable.PLATFORMS.read())
@@ -37,6 +39,8 @@ class Team:
         }
         env |= {Variable.DEVICES_PER_PROCESS: "1"}
         command = [sys.executable, "-m", "pytest", *map(str, config.invocation_params.args), f"--num-processes={count}"]
+        if _is_xdist_worker(config):
+            command.append("--numprocesses=0")  # A rank must run the tests itself.
         launch = Launch(command, count, env, log_dir=self._logs, stdout_fd=None, stderr_fd=None)
         self._pipes, theirs = zip(*(multiprocessing.connection.Pipe() for _ in range(count)), strict=True)
         with contextlib.chdir(config.invocation_params.dir):
@@ -45,7 +49,7 @@ class Team:
             end.close()
 
     def run(self, item: pytest.Item, following: pytest.Item | None) -> tuple[dict[int, reports.Reports], str]:
-        """The reports of the ranks that finished, in that order, and what kept the others from it."""
+        """Return the reports of the ranks that finished, in that order, and what kept the others from it."""
         for pipe in self._pipes:
             with contextlib.suppress(OSError):
                 pipe.send_bytes(json.dumps([item.nodeid, following and following.nodeid]).encode())
@@ -67,7 +71,7 @@ class Team:
     def close(self, gently: bool) -> None:
         for pipe in self._pipes:
             pipe.close()
-        limit = time.monotonic() + marks.STRAGGLER_LIMIT_S * gently
+        limit = time.monotonic() + (marks.STRAGGLER_LIMIT_S if gently else 0)
         while time.monotonic() < limit and not self._supervisor.poll():
             time.sleep(POLL_S)
         self._held.close()
@@ -79,7 +83,8 @@ class Team:
 
 class Controller:
     def __init__(self, config: pytest.Config, default_count: int | None) -> None:
-        self.config, self.asked_count = config, default_count
+        self.config = config
+        self.asked_count = default_count
         self.teams: dict[int, Team] = {}
         self.platforms: set[str] = set()
 
@@ -96,12 +101,14 @@ class Controller:
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         count = self._count(item)
-        peers = [each for each in item.session.items if marks.is_marked(each) and self._count(each) == count]
+        peers = [test for test in item.session.items if marks.is_marked(test) and self._count(test) == count]
         following = next(iter(peers[peers.index(item) + 1 :]), None)
         if count not in self.teams:
-            self.teams[count] = Team(self.config, count, sorted({str(each.path) for each in peers}))
+            self.teams[count] = Team(self.config, count, sorted({str(test.path) for test in peers}))
             self.platforms.add("GPU" if self.teams[count].on_gpus else "CPU")
-        by_rank, trouble = self.teams[count].run(item, following)
+        # Under xdist the following test may go to another worker, so the ranks keep their fixtures only for ours.
+        is_ours = following is nextitem or not _is_xdist_worker(self.config)
+        by_rank, trouble = self.teams[count].run(item, following if is_ours else None)
         merged = reports.merge(item, by_rank, trouble)
         # After an exception, a collective may be waiting that the next test's would pair up with.
         sound = reports.outcome(merged) in ("passed", "skipped")
@@ -123,3 +130,7 @@ class Controller:
 
     def _count(self, item: pytest.Item) -> int:
         return marks.rank_count(item) or self.asked_count or marks.DEFAULT_RANKS
+
+
+def _is_xdist_worker(config: pytest.Config) -> bool:
+    return hasattr(config, "workerinput")

@@ -2,9 +2,12 @@ import pytest
 from conformance import *  # noqa: F403
 from conformance import Backend
 
+pytestmark = pytest.mark.pairwise
 VARIANTS = [pytest.param(name, marks=pytest.mark.sweep) for name in ("ring-bulk", "xla-early")]
 
 
-@pytest.fixture(scope="module", params=["pipeline", "ring", "xla", *VARIANTS])
+@pytest.fixture(
+    scope="module", params=[pytest.param("pipeline", marks=pytest.mark.every_jax), "ring", "xla", *VARIANTS]
+)
 def backend(request):
     return Backend(request.param)

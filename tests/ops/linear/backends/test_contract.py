@@ -84,7 +84,7 @@ def machine_with(jobs):
         (jobs.folder / "nvidia-smi").write_text(f'#!/bin/sh\ncase "$1" in\n{cases}esac\n')
         (jobs.folder / "nvidia-smi").chmod(0o755)
         start = (
-            "import jax; from te_cgemm._src.cluster import gpus; from te_cgemm._src.tools.commands import job, main;"
+            "import jax; from te_cgemm._src.hardware import gpus; from te_cgemm._src.tools.commands import job, main;"
             "gpus.jax_has_cuda, jax.__version_info__ = lambda: True, (0, 12, 1);"
             "job.Ranks = lambda launch: exit(f'{launch.count} ranks, {launch.env}'); main()"
         )

@@ -297,7 +297,7 @@ def test_sizes_that_userbuffers_would_get_wrong_are_refused(as_ranks):
 )
 def test_gpus_that_te_would_mistake_are_refused(as_ranks, seats, refusal):
     with jax.set_mesh(as_ranks(mesh_of(1, 2))):
-        job.known().seats = [job.Seat(*seat) for seat in seats]
+        job.known().seats = [job.RankGpu(*seat) for seat in seats]
         assert refusal in (found := refusal_of(64, 64))
         assert bool(found) == bool(refusal)
 

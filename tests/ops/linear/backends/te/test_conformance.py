@@ -4,7 +4,7 @@ import pytest
 from conformance import *  # noqa: F403
 from conformance import Backend
 
-pytestmark = pytest.mark.te
+pytestmark = [pytest.mark.te, pytest.mark.pairwise]
 
 
 @pytest.fixture(scope="module")

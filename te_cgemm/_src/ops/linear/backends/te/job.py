@@ -16,9 +16,9 @@ from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.hardware import gpus
 from te_cgemm._src.hardware.exchange import all_gather
 from te_cgemm._src.ops.linear.backends.te import machine, userbuffers
-from te_cgemm._src.ops.linear.backends.te.userbuffers import Chunk, Seat
+from te_cgemm._src.ops.linear.backends.te.userbuffers import Chunk, RankGpu
 
-_Answer = tuple[str, list[str], Seat | None]  # A rank's host, its problems and its GPU.
+_Answer = tuple[str, list[str], RankGpu | None]  # A rank's host, its problems and its GPU.
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Job:
 
     problems: list[str]  # They are those of all ranks, so that all decide alike.
     hosts: list[str]
-    seats: list[Seat] = field(default_factory=list)
+    seats: list[RankGpu] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)  # Empty until the user calls `collective_gemm_bootstrap`.
     chunks: set[Chunk] = field(default_factory=set)  # The chunks of the calls that have run on this backend.
     tpsp: int | None = None  # Fixed by the first call that runs on this backend.
@@ -71,10 +71,10 @@ def _own_answer() -> _Answer:
 
 
 @functools.cache
-def _own_seat() -> Seat | None:
+def _own_seat() -> RankGpu | None:
     if not (capabilities := gpus.compute_capabilities()):
         return None
-    return Seat(jax.local_devices()[0].local_hardware_id, len(gpus.visible_gpus()), min(capabilities))
+    return RankGpu(jax.local_devices()[0].local_hardware_id, len(gpus.visible_gpus()), min(capabilities))
 
 
 def _job_of(answers: Sequence[_Answer]) -> Job:
@@ -87,7 +87,7 @@ def _job_of(answers: Sequence[_Answer]) -> Job:
         for problem, ranks in ranks_by_problem.items()
     ]
     hosts = [host for host, _, _ in answers]
-    seats = [Seat(*seat) for _, _, seat in answers if seat]
+    seats = [RankGpu(*seat) for _, _, seat in answers if seat]
     return Job(texts, hosts, seats if len(seats) == len(answers) else [])
 
 

@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
     in_fp8: bool
 
 
-class Seat(NamedTuple):
+class RankGpu(NamedTuple):
     """A rank's GPU."""
 
     ordinal: int
@@ -52,7 +52,7 @@ def chunk_problems(chunks: Collection[Chunk], taken: Collection[Chunk], tpsp: in
     return problems
 
 
-def seat_problems(seats: Sequence[Seat], tpsp: int) -> list[str]:
+def seat_problems(seats: Sequence[RankGpu], tpsp: int) -> list[str]:
     for rank, seat in enumerate(seats):
         if seat.visible == tpsp and seat.ordinal != rank % tpsp:
             return [f"TE takes GPU {rank % tpsp} on rank {rank}, which has GPU {seat.ordinal}; give them out in order"]

@@ -1,0 +1,186 @@
+"""The programs behind the manual's table of modelled speeds. Each is compiled for H100s, and priced once."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from layers import AG, DP, RS, TP
+from modelled import CUBLAS, explained
+
+import te_cgemm as te
+from te_cgemm._src.core.workload.shapes import PRESETS, Shapes
+from te_cgemm._src.ops.linear.workload import FEATURE_SHARDED, SEQ_SHARDED, LinearWorkload
+from te_cgemm._src.tools.built_in import explain_request
+from te_cgemm._src.tools.request import SpeedRequest
+
+QWEN2_72B = Shapes(8192, 29568, 4, 4096, heads=64, kv_heads=8, gated=True)
+CURRENT, DELAYED = te.recipe.Float8CurrentScaling(), te.recipe.DelayedScaling()
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    ours: Callable  # It returns `explain`'s report.
+    target: float | None = None
+    against: str = "Plain XLA"
+    baseline: Callable | None = None  # By default it is the plain step in our own report.
+    jax: str = "0.12.1"
+
+
+def h100s(dp, tpsp):
+    return te.make_mesh(dp, tpsp, devices=te.h100_devices(dp * tpsp))
+
+
+def typed(mesh, shape, *spec, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+
+
+def layer(kind, shapes, dp, tpsp, backward, options=None, tune_plain=True):
+    return explained(kind, shapes, dp, tpsp, backward, options=options, tune_plain=tune_plain).to_json()
+
+
+def hooked_mlp(shares, backward):
+    gather, scatter = (te.collective_dot_general(op_set.forward) for op_set in (AG, RS))
+    dims, mesh = (((2,), (0,)), ((), ())), h100s(1, 8)
+
+    def mlp(x, gate, up, down):
+        layers = [lambda x, kernel=kernel: gather(x, kernel, dims) for kernel in (gate, up)]
+        gate, up = te.share_gather(x, *layers) if shares else [layer(x) for layer in layers]
+        inner = jax.lax.with_sharding_constraint(jax.nn.silu(gate) * up, jax.P(DP, None, TP))
+        return jax.lax.with_sharding_constraint(scatter(inner, down, dims), jax.P(DP, TP))
+
+    def both(*operands):
+        y, pull_back = jax.vjp(mlp, *operands)
+        return pull_back(jnp.tanh(y))
+
+    up = typed(mesh, (8192, 28672), None, TP)
+    operands = typed(mesh, (1, 8192, 8192), DP, TP), up, up, typed(mesh, (28672, 8192), TP)
+    step = jax.jit(both, out_shardings=tuple(operand.sharding for operand in operands)) if backward else mlp
+    return te.explain(step, *operands, compiler_options=te.compiler_options()).to_json()
+
+
+def loss(tpsp, hidden, reduction):
+    mesh = h100s(1, tpsp)
+    x, kernel = typed(mesh, (1, 8192, hidden), DP, TP), typed(mesh, (hidden, 128256), None, TP)
+    step = jax.value_and_grad(lambda *args: te.linear_cross_entropy(*args, reduction=reduction).mean(), (0, 1))
+    step = jax.jit(step, out_shardings=(None, (x.sharding, kernel.sharding)))
+    return te.explain(step, x, kernel, typed(mesh, (1, 8192), DP, dtype=jnp.int32), tune_plain=tpsp > 1).to_json()
+
+
+def command(devices, options=None, **flags):
+    return explain_request(SpeedRequest(**flags), te.h100_devices(devices), True, None, **(options or {}))
+
+
+def llama_step(devices, layers, sequence=8192, batch=None, backend="auto", **options):
+    sizes = {"layers": layers, "seq_len": sequence, "batch_size": batch or devices // 8}
+    with te.use_backend(backend):
+        return command(devices, options, model="gpt", preset="llama3-70b", tensor_parallel_size=8, **sizes)
+
+
+def in_fp8(recipe):
+    with te.autocast(True, recipe):
+        return layer("layernorm_mlp", "llama3-70b", 1, 8, True, tune_plain=False)
+
+
+def with_flaxs_own_fp8():
+    """The same MLP and step in plain XLA."""
+    layer = LinearWorkload("layernorm_mlp", PRESETS["llama3-70b"], "bfloat16", h100s(1, 8))
+    dot = nn.fp8_ops.Fp8DirectDotGeneralOp()
+    state = jax.eval_shape(lambda: dot.init(jax.random.key(0), *[jnp.ones((1, 1))] * 2, (((1,), (0,)), ((), ()))))
+
+    def mlp(o, states):
+        def product(x, kernel, state, layout):
+            y = dot.apply(state, x, kernel, (((2,), (0,)), ((), ())))
+            return jax.lax.with_sharding_constraint(y, jax.P(*layout))
+
+        x = o["x"].astype(jnp.float32)
+        x = (x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6) * o["gamma"]).astype(jnp.bfloat16)
+        inner = product(x, o["kernel_1"], states[0], (None, None, None, TP))
+        inner = jax.lax.with_sharding_constraint(nn.silu(inner[:, :, 0]) * inner[:, :, 1], jax.P(*FEATURE_SHARDED))
+        return product(inner, o["kernel_2"], states[1], SEQ_SHARDED)
+
+    def step(*args):
+        y, pull_back = jax.vjp(mlp, *args)
+        return pull_back(jnp.tanh(y))
+
+    shardings = {name: each.sharding for name, each in layer.operand_types.items()}
+    return te.explain(jax.jit(step, out_shardings=(shardings, None)), layer.operand_types, [state] * 2).to_json()
+
+
+def each_pass(name, title, run, targets=(None, None)):
+    return {
+        f"{name}_forward": Case(f"{title}, forward", partial(run, False), targets[0]),
+        name: Case(f"{title}, both passes", partial(run, True), targets[1]),
+    }
+
+
+def of_case(name):
+    return lambda: reports(name)[0]
+
+
+GATHER = partial(layer, "dense-all_gather", "te", 2, 4)
+PROFILED = {"tune_plain": False, "profile_guided": True}
+CASES = {
+    **each_pass(
+        "llama_mlp", "Llama-3-70B MLP, TP 8", partial(layer, "layernorm_mlp", "llama3-70b", 1, 8), (1.13, 1.08)
+    ),
+    **each_pass("hooked", "The same as three hooked dots, without a norm", partial(hooked_mlp, False), (1.10, 1.05)),
+    **each_pass("shared", "The same with `share_gather` for gate and up", partial(hooked_mlp, True), (1.10, 1.05)),
+    **each_pass("gpt3_mlp", "GPT-3-175B MLP, TP 8", partial(layer, "layernorm_mlp", "gpt3-175b", 1, 8), (1.13, 1.08)),
+    "qwen_mlp": Case(
+        "Qwen2-72B MLP, DP 4 x TP 2, both passes", partial(layer, "layernorm_mlp", QWEN2_72B, 4, 2, True), 1.10
+    ),
+    **each_pass("gather", "Dense, all-gather, DP 2 x TP 4", GATHER, (1.20, 1.08)),
+    **each_pass("gather_cublas", "The same with cuBLAS on both sides", partial(GATHER, options=CUBLAS), (1.20, 1.08)),
+    **each_pass(
+        "scatter",
+        "Dense, reduce-scatter, DP 2 x TP 4",
+        partial(layer, "dense-reduce_scatter", "te", 2, 4),
+        (1.20, 1.15),
+    ),
+    "current": Case(
+        "Llama-3-70B MLP with current scaling", partial(in_fp8, CURRENT), 1.35, "Ours in bfloat16", of_case("llama_mlp")
+    ),
+    "delayed": Case(
+        "The same with delayed scaling", partial(in_fp8, DELAYED), 1.35, "Ours in bfloat16", of_case("llama_mlp")
+    ),
+    "flax": Case("The same with delayed scaling", of_case("delayed"), 1.00, "Flax's own FP8", with_flaxs_own_fp8),
+    "mean_loss": Case("Llama-3-70B's mean loss, TP 8", partial(loss, 8, 8192, "mean"), against="Whole logits"),
+    "token_losses": Case("The same for each token", partial(loss, 8, 8192, "none"), against="Whole logits"),
+    "loss_on_one": Case("Llama-3-8B's mean loss, one GPU", partial(loss, 1, 4096, "mean"), against="Whole logits"),
+    "mixtral": Case(
+        "Mixtral-8x7B's block, EP 8", partial(command, 8, preset="mixtral-8x7b"), 1.00, "Whole all-to-alls"
+    ),
+    "deepseek": Case("DeepSeek-V3's block, EP 8", partial(command, 8, preset="deepseek-v3"), 1.00, "Whole all-to-alls"),
+    "step": Case("Llama-3-70B step, ten layers on 8 GPUs", partial(llama_step, 8, 10), 1.10),
+    "short_step": Case("The same with four sequences of 2048", partial(llama_step, 8, 10, 2048, 4), 1.10),
+    "old_step": Case(
+        "The same with one sequence, on JAX 0.10.2", partial(llama_step, 8, 10, tune_plain=False), 1.10, jax="0.10.2"
+    ),
+    "fused_step": Case(
+        "The same on JAX 0.12.1, with `--backend fused`",
+        partial(llama_step, 8, 10, backend="fused", tune_plain=False),
+        1.18,
+        baseline=lambda: reports("step")[1],
+    ),
+    "large_step": Case(
+        "All 80 layers on 64 GPUs, FSDP 8, with a profile", partial(llama_step, 64, 80, **PROFILED), 1.00
+    ),
+    "long_step": Case(
+        "20 layers on 64 GPUs, with four sequences for each group",
+        partial(llama_step, 64, 20, batch=32, tune_plain=False),
+        1.00,
+    ),
+}
+
+
+@functools.cache
+def reports(name):
+    """Return our report and the baseline's."""
+    case = CASES[name]
+    ours = case.ours()
+    return ours, case.baseline() if case.baseline else ours["plain"]
