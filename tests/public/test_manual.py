@@ -76,7 +76,8 @@ def test_the_reference_has_every_public_name_and_argument(module):
         prefixes = [each.__name__ for each in (module, te.flax) if getattr(each, name, None) is value]
         if not re.search(rf":: ({'|'.join(prefixes)})\.{name}\b" if callable(value) else rf"\b{name}\b", reference):
             missing.append(name)
-        if inspect.isfunction(made_by) and f".{name}()" not in reference:  # Users do not construct those.
+        is_constructed_by_users = f".{name}()" not in reference
+        if inspect.isfunction(made_by) and is_constructed_by_users:
             words = {"self", "parent", "name", *re.findall(r"\w+", described_by(value))}
             missing += [f"{name}({each})" for each in inspect.signature(made_by).parameters if each not in words]
     assert not missing
