@@ -17,7 +17,7 @@ from te_cgemm._src.core.cost.transfers import Endpoints
 from te_cgemm._src.core.cost.work import KernelCost, Send, Step
 from te_cgemm._src.hardware.calibration import CollectiveKind
 from te_cgemm._src.hardware.known import hardware_of
-from te_cgemm._src.tools.bench.timing import time_interleaved
+from te_cgemm._src.tools.tune.timing import time_interleaved
 
 REHEARSES = sys.argv[1:] == ["--rehearse"]
 if REHEARSES:

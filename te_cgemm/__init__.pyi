@@ -44,5 +44,6 @@ from ._src.ops.linear.sharing import share_gather as share_gather
 from ._src.ops.moe.api import moe as moe
 from ._src.tools.check.gradients import check_gradients as check_gradients
 from ._src.tools.explain.function import explain as explain
+from ._src.tools.tune.function import tune as tune
 
 __version__: str

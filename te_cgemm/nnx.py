@@ -8,6 +8,7 @@ from te_cgemm._src.modules.nnx import (
     LayerNormDenseGeneral,
     LayerNormMLP,
     MoEBlock,
+    _AxisNames,  # noqa: F401  Pickled states name it.
     make_dot_general_cls,
 )
 

@@ -1,4 +1,4 @@
-"""The file in which `te-cgemm bench --save` records the fastest backends."""
+"""The file in which `tune` and `te-cgemm bench --save` record the fastest backends."""
 
 from te_cgemm._src.core.winners import read, save
 

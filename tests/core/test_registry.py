@@ -22,7 +22,7 @@ def test_a_toy_op_in_one_folder_shows_up_in_check_bench_and_explain(jobs):
     assert [row["name"] for row in timed if row["seconds"]] == ["plain", "xla", "detour", "auto"]
 
     (layer,) = report("explain", TE_CGEMM_WINNERS="winners")["layers"]
-    fastest = min(timed, key=lambda row: row["seconds"]).get("backends", [["xla"]])[0][0]
+    fastest = min(timed, key=lambda row: row["seconds"]).get("backends", [["off"]])[0][0]
     assert (layer["forward"], layer["reason"]) == (fastest, "the winner of a saved benchmark")
 
 

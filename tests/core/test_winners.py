@@ -1,4 +1,5 @@
 import json
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -7,7 +8,8 @@ from layers import AG, dense_layer, mesh_of
 
 import te_cgemm as te
 from te_cgemm._src.core import winners
-from te_cgemm._src.tools.bench.layers import winner
+from te_cgemm._src.core.choice import label
+from te_cgemm._src.tools.tune.layers import winner
 from te_cgemm.errors import UsageError
 
 PRODUCT = {"op": "all_gather", "tokens_per_chunk": 12, "hidden": 48, "features": 18}
@@ -30,12 +32,29 @@ def decision(text, path, monkeypatch):
     return chosen["forward"], chosen["backward"]
 
 
-def test_auto_follows_a_winner_of_this_hardware_only(tmp_path, monkeypatch):
-    assert decision("\ufeff" + FORMAT_1, tmp_path / "ours", monkeypatch) == ("xla", "ring-bulk")
-    assert decision(FORMAT_1.replace("cpu", "NVIDIA A100"), tmp_path / "theirs", monkeypatch) == (
-        "pipeline",
-        "pipeline",
-    )
+def saved(call=CALL, backends=(("xla", "ring-bulk"),), **versions):
+    entry = {"call": call, "backends": backends, "versions": winners.versions() | versions}
+    return json.dumps({"format": 3, "winners": [entry]})
+
+
+@pytest.mark.parametrize(
+    ("text", "followed", "warning"),
+    [
+        ("\ufeff" + saved(), ("xla", "ring-bulk"), None),
+        (saved(backends=[["auto", "auto"]]), ("pipeline", "pipeline"), None),
+        (saved(backends=[["off", "off"]]), ("off", "off"), None),
+        (saved(jax="0.9.0"), ("xla", "ring-bulk"), "followed, but were measured with te_cgemm"),
+        (FORMAT_1, ("xla", "ring-bulk"), "measured with an earlier release"),
+        (saved(CALL | {"device": "NVIDIA A100"}), ("pipeline", "pipeline"), "measured on NVIDIA A100, not on cpu"),
+        (saved(CALL | {"tpsp": 2}), ("pipeline", "pipeline"), "match no call so far"),
+    ],
+    ids=["ours", "auto", "off", "other_jax", "format_1", "other_hardware", "other_sizes"],
+)
+def test_a_file_that_does_not_suit_the_job_says_so_once(tmp_path, monkeypatch, text, followed, warning):
+    with warnings.catch_warnings(record=True, action="always") as said:
+        assert decision(text, tmp_path / "winners", monkeypatch) == followed
+    about_the_file = [str(record.message) for record in said if "saved winners" in str(record.message)]
+    assert [warning in message for message in about_the_file] == ([True] if warning else [])
 
 
 @pytest.mark.parametrize(
@@ -44,7 +63,8 @@ def test_auto_follows_a_winner_of_this_hardware_only(tmp_path, monkeypatch):
         (FORMAT_1[:-9], "damaged"),
         ("[]", "not a file of"),
         (FORMAT_1.replace("xla", "x"), "damaged"),
-        ('{"format": 3}', "later release"),
+        ('{"format": 4}', "later release"),
+        (saved(backends=[["off", "ring"]]), "no backend 'off'"),
         (tuned("fused", {"stages": 8}), "entry 1: 8 stages of 256 tokens do not fit"),
         (tuned("fused", {"warps": 4}), "has no setting 'warps'"),
         (tuned("ring", {"stages": 3}), "ring has no settings"),
@@ -57,6 +77,7 @@ def test_auto_follows_a_winner_of_this_hardware_only(tmp_path, monkeypatch):
         "foreign",
         "unknown_backend",
         "newer",
+        "half_off",
         "tiles_too_large",
         "unknown_setting",
         "settings_for_the_ring",
@@ -95,7 +116,7 @@ def test_the_winner_is_the_fastest_within_the_memory_budget():
         {"name": "ring-bulk", "wrong": ["d_x"]},
     ]
     found = [winner({"call": CALL, "candidates": rows}, budget) for budget in (None, 8, 4)]
-    assert [each and each["backends"] for each in found] == [[["ring", "ring"]], [["xla", "xla"]], None]
+    assert [best and label(best[0]) for best in found] == ["ring", "off", None]
 
 
 def test_saves_at_the_same_time_lose_nothing(tmp_path):

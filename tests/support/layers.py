@@ -184,4 +184,6 @@ def call_of(layer, mesh):
 def signs_against(backend, text, layer, mesh):
     """What `check` would say if this were the program that it had compiled for the backend."""
     call = call_of(layer, mesh)
-    return backend_problems(text, footprints_of(call.plan, everywhere(backend, len(call.products))))
+    return backend_problems(
+        text, footprints_of(call.plan, call.configure(everywhere(backend, len(call.products)), True))
+    )

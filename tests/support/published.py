@@ -66,9 +66,18 @@ def hooked_mlp(shares, backward):
 def loss(tpsp, hidden, reduction):
     mesh = h100s(1, tpsp)
     x, kernel = typed(mesh, (1, 8192, hidden), DP, TP), typed(mesh, (hidden, 128256), None, TP)
-    step = jax.value_and_grad(lambda *args: te.linear_cross_entropy(*args, reduction=reduction).mean(), (0, 1))
-    step = jax.jit(step, out_shardings=(None, (x.sharding, kernel.sharding)))
-    return te.explain(step, x, kernel, typed(mesh, (1, 8192), DP, dtype=jnp.int32), tune_plain=tpsp > 1).to_json()
+
+    def on_whole_logits(x, kernel, labels):
+        logits = jax.lax.with_sharding_constraint(x @ kernel, jax.P(DP, None, TP)).astype(jnp.float32)
+        return jax.nn.logsumexp(logits, -1) - jnp.where(labels[..., None] == jnp.arange(128256), logits, 0).sum(-1)
+
+    def step_of(losses):
+        step = jax.value_and_grad(lambda *args: losses(*args).mean(), (0, 1))
+        return jax.jit(step, out_shardings=(None, (x.sharding, kernel.sharding)))
+
+    ours, plain = step_of(partial(te.linear_cross_entropy, reduction=reduction)), step_of(on_whole_logits)
+    labels = typed(mesh, (1, 8192), DP, dtype=jnp.int32)
+    return te.explain(ours, x, kernel, labels, baseline=plain, tune_plain=tpsp > 1).to_json()
 
 
 def command(devices, options=None, **flags):

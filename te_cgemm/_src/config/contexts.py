@@ -1,7 +1,7 @@
 """Settings that surround a call. Each takes part in jit's cache key, so that a change retraces."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -17,6 +17,7 @@ mesh_resource = Followed("sharding", "_GLOBAL_MESH_RESOURCE", lambda theirs: _as
 recipe = Followed("quantize.helper", "_GLOBAL_RECIPE")  # Read it through `fp8.recipes.current_recipe`.
 backend = jax.make_user_context(None)  # The name that `use_backend` has forced.
 choices = jax.make_user_context(())  # Pairs of a call's key and its choice, from `use_choices`.
+winners = jax.make_user_context(())  # Such pairs from `use_winners`, which come before those of a file.
 decision_log = jax.make_user_context(None)
 collectives_off = jax.make_user_context(False)  # It is set for the baseline that `explain` compares with.
 
@@ -63,14 +64,13 @@ class MeshResource:
 
 def current_settings() -> Callable[[], AbstractContextManager[None]]:
     """Return a block that brings back what the user's own blocks have set now."""
-    saved_resource = mesh_resource.value
-    saved_recipe = recipe.value
-    saved_backend = backend.value
-    saved_choices = choices.value
+    saved = [(setting, setting.value) for setting in (mesh_resource, recipe, backend, choices, winners)]
 
     @contextmanager
     def restored() -> Iterator[None]:
-        with mesh_resource(saved_resource), recipe(saved_recipe), backend(saved_backend), choices(saved_choices):
+        with ExitStack() as blocks:
+            for setting, value in saved:
+                blocks.enter_context(setting(value))
             yield
 
     return restored

@@ -74,6 +74,15 @@ def tunings_for_plain(has_loop: bool) -> list[Options]:
     return [_accepted(options) for options in tunings]
 
 
+def options_worth_timing(may_have_fsdp: bool) -> dict[str, Options]:
+    """Return the sets of options that `tune` tries on a whole step on GPUs, by name, the likeliest first."""
+    sets = {"compiler_options()": compiler_options()}
+    if may_have_fsdp:
+        sets["compiler_options(fsdp=True)"] = compiler_options(fsdp=True)
+    sets["two collectives at once"] = compiler_options() | _accepted(_TWO_AT_ONCE)
+    return sets
+
+
 def communicators_are_independent() -> bool:
     """Return whether communicator splitting is off. XLA reads that switch only from XLA_FLAGS.
 

@@ -13,6 +13,14 @@ BESIDE_GEMM = "te_cgemm_beside_gemm"  # Names a collective on one piece that the
 _GROUPED_COST = re.compile(r"te_cgemm_grouped_(\d+)_(\d+)_(\d+)_(\d+)")
 _COST = re.compile(r"te_cgemm_work((?:_\d+){5,})")
 _SCOPE = re.compile(r"te_cgemm\.([\w-]+)\.(\w+)\.(forward|backward|routing)")
+_TRANSFORMS = re.compile(r"\bjit\([^()]*\)|\w+\(|\)")
+_NOT_LAYERS = frozenset({"shard_map", "while", "body", "checkpoint", "rematted_computation", "closed_call", "remat2"})
+
+
+def layers_in(name_stack: str) -> list[str]:
+    """Return the names of the user's modules in one of JAX's name stacks."""
+    names = dict.fromkeys(_TRANSFORMS.sub("", name_stack).split("/"))
+    return [name for name in names if name and name not in _NOT_LAYERS]
 
 
 class Scope(NamedTuple):

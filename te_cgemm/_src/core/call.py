@@ -2,7 +2,7 @@
 
 import abc
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,8 +10,9 @@ from te_cgemm._src.compat.meshes import ambient_mesh, device_kind
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.core.choice import PIPELINE, Choice, Knob, everywhere
 from te_cgemm._src.core.collective_op import CollectiveOp
-from te_cgemm._src.core.mesh import AnyMesh, roles_of
+from te_cgemm._src.core.mesh import AnyMesh, Axes, roles_of
 from te_cgemm._src.core.op import Op
+from te_cgemm._src.core.workload.shapes import Shapes
 from te_cgemm._src.hardware.figures import Hardware
 from te_cgemm._src.hardware.known import hardware_of, kind_of
 
@@ -39,6 +40,14 @@ class Proposal(NamedTuple):
     choice: Choice | None  # None if plain JAX operations are best.
     reason: str
     warning: str = ""
+
+
+class Likeness(NamedTuple):
+    """The workload on which a call can be timed by itself."""
+
+    kind: str
+    shapes: Shapes  # Its batch is for one group of devices. All other axes of the call's mesh serve as DP.
+    group: Mapping[str, Axes]  # For each axis of the workload's mesh but DP, the axes of the call's that it stands for.
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,10 @@ class Call(abc.ABC):
     def knobs(self, backend: str) -> Sequence[Knob]:
         """Return the backend's settings that are worth timing."""
         return ()
+
+    def likeness(self) -> Likeness | None:
+        """Return a workload whose call has the same key, if the op has one."""
+        return None
 
     @property
     def plain_obstacle(self) -> str:
@@ -108,7 +121,7 @@ def propose_by_model(call: Call, axis: str, size: int, fastest: Callable[[Hardwa
         reason = "a CPU hides nothing, so it rehearses what a GPU would run"
         return Proposal(everywhere(PIPELINE, len(call.products)), reason)
     reason = (
-        f"there is no model of {kind}. To overlap on it, run `te-cgemm bench --save FILE` with your layer's sizes, "
-        f"and set {Variable.WINNERS}=FILE"
+        f"there is no model of {kind}. To overlap on it, save the result of te_cgemm.tune or of `te-cgemm bench`, "
+        f"and set {Variable.WINNERS} to that file"
     )
     return Proposal(None, reason, f"The collective layers are left to XLA, with no overlap, because {reason}.")

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 AUTO = "auto"
+OFF = "off"  # No backend at all: the call is plain JAX operations.
 PLAIN = "xla"  # Whole collectives that hide nothing. It is what the other backends must beat.
 PIPELINE = "pipeline"  # It runs on any device, and is what `auto` takes on a CPU.
 PASSES: tuple[str, ...] = ("forward", "backward")
@@ -39,6 +40,10 @@ def everywhere(name: str, products: int, tuning: Tuning = ()) -> Choice:
 
 def names_in(choice: Choice) -> list[str]:
     return list(dict.fromkeys(config.name for pair in choice for config in pair))
+
+
+def turns_off(choice: Choice | None) -> bool:
+    return choice is not None and names_in(choice) == [OFF]
 
 
 def with_tuning(choice: Choice, slots: Sequence[Slot], tuning: Tuning) -> Choice:

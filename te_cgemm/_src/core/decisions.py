@@ -5,7 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from jax.extend import source_info_util
+
 from te_cgemm._src.config import contexts
+from te_cgemm._src.core.annotations import layers_in
 from te_cgemm._src.core.call import Call, Product
 from te_cgemm._src.core.choice import BACKWARD, FORWARD, BackendConfig, Choice
 
@@ -19,6 +22,7 @@ class Decision:
     configs: tuple[BackendConfig, ...]
     reason: str
     call: Call | None = field(compare=False)  # None if no plan could be made.
+    layer: str = field(compare=False)  # The path of the module that made the call, as far as it is known.
 
     @property
     def forward(self) -> str:
@@ -57,5 +61,6 @@ def record(
     call: Call | None, products: Sequence[Product], tokens: tuple[int, ...], choice: Choice, reason: str
 ) -> None:
     if log := contexts.decision_log.value:
+        layer = "/".join(layers_in(str(source_info_util.current_name_stack())))
         for product, configs in zip(products, choice, strict=True):
-            log.decisions.append(Decision(product, tokens, configs, reason, call))
+            log.decisions.append(Decision(product, tokens, configs, reason, call, layer))

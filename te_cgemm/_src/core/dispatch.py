@@ -2,11 +2,11 @@
 
 The first of these that applies decides:
 
-1. `collectives_off`, for the baselines of `check`, `bench` and `explain`.
+1. The backend "off", or `collectives_off`, which the baselines of `check`, `bench` and `explain` use.
 2. A choice that `use_choices` gives for the call's key.
 3. A backend that is forced by name, if the op has it.
 4. The call's fallback, if its plan would waste work. A forced backend never falls back.
-5. A saved winner.
+5. A winner, from `use_winners` or else from the saved ones.
 6. The op's own proposal, which for a GPU comes from the cost model.
 """
 
@@ -23,15 +23,18 @@ from te_cgemm._src.core.choice import (
     AUTO,
     FORWARD,
     LEFT_TO_XLA,
+    OFF,
     PIPELINE,
     PLAIN,
     BackendConfig,
     Choice,
     everywhere,
     names_in,
+    turns_off,
 )
 from te_cgemm._src.core.decisions import record
 
+ASKED_BY_NAME = "asked for by name"
 _ONLY_AUTO = f'Only the backend "{AUTO}" leaves such a call to XLA.'
 
 
@@ -39,6 +42,7 @@ class Plain(enum.Enum):
     """The ways in which a call runs as plain JAX operations, which XLA partitions."""
 
     BARE = enum.auto()  # Its plan is not used at all.
+    AS_BASELINE = enum.auto()  # XLA makes its transfers, but values inside it keep the plan's layouts.
     WITH_LAYOUTS = enum.auto()  # It is merely faster so, and its results still get the plan's layouts.
 
 
@@ -47,9 +51,10 @@ def use_backend(name: str) -> Iterator[None]:
     """Run the collective layers that are called inside on one backend.
 
     Args:
-        name: "auto", or a backend that `te-cgemm doctor` lists. Any other name is a `ValueError`. A layer that the
-            backend cannot run raises `NotImplementedError` with the reason, and never falls back. A kind of layer
-            that has no such backend, as :func:`moe` has no "fused", chooses as it does under "auto".
+        name: "auto", "off", or a backend that `te-cgemm doctor` lists. Any other name is a `ValueError`. A layer that
+            the backend cannot run raises `NotImplementedError` with the reason, and never falls back. A kind of layer
+            that has no such backend, as :func:`moe` has no "fused", chooses as it does under "auto". Under "off",
+            layers and hooks are the plain dot, and add nothing to the program.
     """
     _require_known(f"use_backend({name!r})", name)
     with contexts.backend(name), contexts.choices(()):
@@ -59,17 +64,28 @@ def use_backend(name: str) -> Iterator[None]:
 @contextmanager
 def use_choices(choices: Mapping[str, Choice]) -> Iterator[None]:
     """Run each call inside whose key is among `choices` on that choice. This takes part in jit's cache key."""
-    with contexts.choices(tuple(sorted((dict(contexts.choices.value) | dict(choices)).items()))):
+    with contexts.choices(_merged(contexts.choices.value, choices)):
         yield
+
+
+@contextmanager
+def use_winners(choices: Mapping[str, Choice]) -> Iterator[None]:
+    """Make `auto` follow these choices, by their calls' keys, exactly as it would if they were saved."""
+    with contexts.winners(_merged(contexts.winners.value, choices)):
+        yield
+
+
+def is_off() -> bool:
+    """Return whether a dense layer that is called here needs no plan, because it is turned off and can be."""
+    return _forced_name() == OFF and not obstacle_to_xla()
 
 
 def dispatch(call: Call) -> Choice | Plain:
     """Return how the call runs, and record that."""
-    is_off = contexts.collectives_off.value
-    if is_off and not call.plain_obstacle:
-        return Plain.BARE
-    tuned = None if is_off else _tuned_choice(call)
-    if call.fallback and not (is_off or tuned):
+    if _wants_plain() and not call.plain_obstacle:
+        return Plain.BARE if call.fallback else Plain.AS_BASELINE
+    tuned = None if _wants_plain() else _tuned_choice(call)
+    if call.fallback and not (_wants_plain() or tuned):
         obstacle = _obstacle(call.plain_obstacle)
         if not obstacle:
             _report_fallback(call, call.fallback, call.products, call.tokens)
@@ -82,6 +98,9 @@ def dispatch(call: Call) -> Choice | Plain:
     proposal = _as_asked(call, forced) if forced else automatic(call)
     if proposal.warning:
         warnings.warn(proposal.warning, stacklevel=2)
+    if turns_off(proposal.choice):
+        record(call, call.products, call.tokens, everywhere(OFF, len(call.products)), proposal.reason)
+        return Plain.BARE
     choice = call.configure(proposal.choice or everywhere(PLAIN, len(call.products)), bool(forced))
     record(call, call.products, call.tokens, choice, proposal.reason)
     return choice if proposal.choice or call.plain_obstacle else Plain.WITH_LAYOUTS
@@ -96,7 +115,7 @@ def dispatch_to_backend(call: Call) -> BackendConfig:
 
 def leave_to_xla(reason: FallbackReason, products: Sequence[Product], tokens: tuple[int, ...]) -> Plain:
     """Dispatch a call for which no plan can be made. It is refused wherever it may not fall back."""
-    if contexts.collectives_off.value:
+    if contexts.collectives_off.value or is_off():
         return Plain.BARE
     if obstacle := _obstacle(obstacle_to_xla()):
         layer = _layer_with(products)
@@ -107,8 +126,8 @@ def leave_to_xla(reason: FallbackReason, products: Sequence[Product], tokens: tu
 
 def automatic(call: Call) -> Proposal:
     """Return what `auto` takes for the call, without recording it."""
-    saved = winners.lookup(call.key)
-    refused = refusals_of(call, saved, forced=False) if saved else ""
+    saved = _winner(call)
+    refused = refusals_of(call, saved, forced=False) if saved and not turns_off(saved) else ""
     if saved and not refused:
         return Proposal(saved, "the winner of a saved benchmark")
     proposal = call.propose()
@@ -128,6 +147,24 @@ def refusals_of(call: Call, choice: Choice, forced: bool) -> str:
     return "".join(f"; not {name}, because {'; '.join(reasons)}" for name, reasons in refusals.items() if reasons)
 
 
+def _wants_plain() -> bool:
+    return contexts.collectives_off.value or _forced_name() == OFF
+
+
+def _merged(pairs: Sequence[tuple[str, Choice]], choices: Mapping[str, Choice]) -> tuple[tuple[str, Choice], ...]:
+    return tuple(sorted((dict(pairs) | dict(choices)).items()))
+
+
+def _winner(call: Call) -> Choice | None:
+    """Return the measured choice for the call, unless there is none or it is to choose as `auto` does."""
+    if not call.op.layers:  # Nothing times such an op by itself.
+        return None
+    choice = dict(contexts.winners.value).get(call.key) or winners.lookup(call.key)
+    if choice is None or names_in(choice) == [AUTO]:
+        return None
+    return everywhere(PLAIN, len(choice)) if turns_off(choice) and call.plain_obstacle else choice
+
+
 def _tuned_choice(call: Call) -> Choice | None:
     return dict(contexts.choices.value).get(call.key) if contexts.choices.value else None
 
@@ -135,7 +172,7 @@ def _tuned_choice(call: Call) -> Choice | None:
 def _forced_choice(call: Call) -> Choice | None:
     op = call.op
     if op.variable is None:
-        name = PLAIN if contexts.collectives_off.value else _forced_name()
+        name = PLAIN if _wants_plain() else _forced_name()
     else:
         name = op.variable.read() or AUTO
         if name not in (AUTO, *op.backends):
@@ -152,7 +189,7 @@ def _forced_name() -> str:
 
 
 def _require_known(source: str, name: str) -> None:
-    names = [AUTO, *registry.backend_names()]
+    names = [AUTO, OFF, *registry.backend_names()]
     if name not in names:
         raise ValueError(f"{source}: unknown backend. Choose one of {', '.join(names)}.")
 
@@ -162,7 +199,7 @@ def _as_asked(call: Call, choice: Choice) -> Proposal:
         if reasons := call.refusals(name, forced=True):
             remedy = f"Or unset {call.op.variable}." if call.op.variable else f'Or use "{PIPELINE}" or "{AUTO}".'
             raise NotImplementedError(f'The backend "{name}" cannot run this call: {"; ".join(reasons)}. {remedy}')
-    return Proposal(choice, "asked for by name")
+    return Proposal(choice, ASKED_BY_NAME)
 
 
 def _obstacle(plain_obstacle: str) -> str:

@@ -1,5 +1,6 @@
 """Which GPUs a process can see, found without starting CUDA, and which of them each rank takes."""
 
+import ctypes
 import glob
 import importlib.metadata
 import re
@@ -60,6 +61,19 @@ def nvlink_between_all() -> bool | None:
 
 def jax_has_cuda() -> bool:
     return any("cuda" in plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins"))
+
+
+def nccl_version() -> tuple[int, ...] | None:
+    """Return the version of the NCCL that JAX loads, which is pip's if there is one, or None if there is none."""
+    for package in ("nvidia-nccl-cu13", "nvidia-nccl-cu12"):
+        for found in importlib.metadata.distributions(name=package):
+            return tuple(map(int, re.findall(r"\d+", found.version)[:3]))
+    code = ctypes.c_int()
+    try:
+        ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(code))
+    except OSError:
+        return None
+    return code.value // 10000, code.value // 100 % 100, code.value % 100
 
 
 def allows_gpus(jax_platforms: str | None) -> bool:

@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from te_cgemm._src.config import contexts
 from te_cgemm._src.core.arguments import floating, layout_of
 from te_cgemm._src.core.collective_op import CollectiveOp, require_op
+from te_cgemm._src.core.dispatch import is_off
 from te_cgemm._src.core.layout import Layout
 from te_cgemm._src.core.logical import LogicalAxes, known_names, with_sharding_constraint_by_logical_axes
 from te_cgemm._src.fp8.sets import QuantizerSet, noop_quantizer_set
@@ -110,7 +111,7 @@ def overlap_mlp(
     layer: Any, params: Params, work: Callable[[jax.Array], Any], x: jax.Array, call: Callable[..., Any]
 ) -> tuple[Any, Callable[..., Any]]:
     """Return `work(x)`, and the function to use in place of `call`. Both run in one overlap scope, if that gains."""
-    if not (layer.collective_gemm and params) or contexts.collectives_off.value:
+    if not (layer.collective_gemm and params) or contexts.collectives_off.value or is_off():
         return work(x), call
     x = floating("x", x)
     projections = _projections(layer, params, True, [None, None], [noop_quantizer_set, noop_quantizer_set])

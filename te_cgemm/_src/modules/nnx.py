@@ -34,6 +34,7 @@ class Fp8Meta(nnx.Variable):
     """Delayed scaling's state. Differentiate with respect to it too, then call :func:`te_cgemm.next_fp8_state`."""
 
 
+@public_in("te_cgemm.nnx")
 class _AxisNames(tuple):
     """Logical axis names that equal the user's, but read as NNX needs them.
 

@@ -188,6 +188,11 @@ class SpeedRequest(Request):
         return self._default_layers(has_experts=bool(self.preset and not self.model and _has_experts(self.preset)))
 
     @property
+    def names_a_whole_block(self) -> bool:
+        """Whether it gives a dense model's sizes, and asks for no single layer of it."""
+        return bool(self.config or self.preset) and not (self.layer or self.collective_type or self.has_experts)
+
+    @property
     def group_size(self) -> int | None:
         """The number of devices that send to each other, if it is given."""
         return self.expert_parallel_size if self.has_experts else self.tensor_parallel_size

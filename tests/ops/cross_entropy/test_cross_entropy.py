@@ -8,7 +8,7 @@ import pytest
 from layers import DP, LIMITS, TP, assert_close, mesh_of, normal, place
 
 import te_cgemm as te
-from te_cgemm._src.ops.linear import oracle
+from te_cgemm._src.ops.cross_entropy import oracle
 from te_cgemm._src.tools import hlo
 
 Z = 1e-2

@@ -1,7 +1,14 @@
 import json
 
+import jax
+import jax.numpy as jnp
 import pytest
 from jobs import CLI, SUPPORT
+from layers import mesh_of
+
+import te_cgemm as te
+from te_cgemm import winners
+from te_cgemm._src.core.decisions import recording_decisions
 
 pytestmark = pytest.mark.slow
 
@@ -111,3 +118,39 @@ def test_the_loss_is_timed_beside_whole_logits(jobs):
     assert job.status == 0, job.text
     plain, ours = json.loads(job.stdout)["cases"][1]["candidates"]
     assert (ours["name"], ours["speedup"]) == ("auto", plain["seconds"] / ours["seconds"])
+
+
+def test_winners_for_a_config_cover_a_hooked_model_with_its_attention(jobs):
+    sizes = {"hidden_size": 32, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = sizes | {"model_type": "qwen3", "head_dim": 16, "num_hidden_layers": 2, "vocab_size": 64}
+    (jobs.folder / "config.json").write_text(json.dumps(config))
+    flags = "--config", "config.json", "--batch-size", 2, "--seq-len", 16, "-n", 1, "--num-devices-per-process", 2
+    job = jobs.run(*CLI, "bench", *flags, "--backend", "xla", "--rounds", 2, "--save", "winners.json")
+    assert (job.status, "The whole step, tuned" in job.stdout) == (0, True), job.text
+
+    gather, scatter = (te.collective_einsum(op) for op in (te.CollectiveOp.ALL_GATHER, te.CollectiveOp.REDUCE_SCATTER))
+
+    def block(x):
+        def heads(count):
+            return lambda x: gather("bsd,dnh->bsnh", x, jnp.ones((32, count, 16), x.dtype))
+
+        q, _, _ = te.share_gather(x, heads(4), heads(2), heads(2))
+        x = scatter("bsnh,nhd->bsd", q + heads(4)(x), jnp.ones((4, 16, 32), x.dtype))
+        inner = gather("bsd,df->bsf", x, jnp.ones((32, 96), x.dtype))
+        return heads(2)(x), scatter("bsf,fd->bsd", inner, jnp.ones((96, 32), x.dtype))
+
+    with jax.set_mesh(mesh_of(1, 2)), recording_decisions() as decisions:
+        jax.eval_shape(block, jnp.ones((2, 16, 32), jnp.bfloat16))
+    saved = [entry["call"] for entry in winners.read(jobs.folder / "winners.json")]
+    assert [json.loads(decision.call.key) in saved for decision in decisions] == [True] * 6
+
+
+def test_a_models_step_is_tuned_and_then_timed_on_its_winners(jobs):
+    flags = "--model", "gpt", "--layers", 1, "-n", 1, "--num-devices-per-process", 2, "--backend", "xla"
+    job = jobs.run(*CLI, "bench", *flags, *QUICK, "--save", "winners.json")
+    assert job.status == 0, job.text
+    layers = json.loads(job.stdout)["tuned"]["layers"]
+    assert [len(layer["call"]["products"]) for layer in layers] == [1, 1, 2, 1]
+    assert [entry["call"] for entry in winners.read(jobs.folder / "winners.json")] == [
+        layer["call"] for layer in layers
+    ]

@@ -7,8 +7,8 @@ from te_cgemm._src.core.choice import everywhere
 from te_cgemm._src.core.workload.shapes import PRESETS
 from te_cgemm._src.ops.linear.variants import ring_variants
 from te_cgemm._src.ops.linear.workload import LinearWorkload
-from te_cgemm._src.tools.bench import candidates
-from te_cgemm._src.tools.bench.layers import winner
+from te_cgemm._src.tools.tune.candidates import Builder
+from te_cgemm._src.tools.tune.layers import winner
 
 CONNECTED, COPIES, SYMMETRIC = "ring with connected components", "ring on copy engines", "ring on symmetric memory"
 
@@ -17,7 +17,7 @@ def candidate_on(mesh, name, automatic="ring"):
     layer = LinearWorkload("dense-all_gather", PRESETS["tiny"], "float32", mesh, backward=False)
     (variant,) = (variant for variant in ring_variants(mesh, everywhere(automatic, 1), False) if variant.name == name)
     with jax.set_mesh(mesh):
-        return candidates.compile_variant(layer, layer.operands(), variant)
+        return Builder(layer).variant(variant)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_the_candidate_has_a_ring_and_is_never_saved_as_the_winner(name, mode, a
     rows = [candidate.row | {"seconds": 1, "backends": [[timed] * 2]}, {"seconds": 2, "temporary_bytes": 0}]
     rows = [row | {"name": name} for row, name in zip(rows, (name, "plain"), strict=True)]
     case = {"call": {"products": [{}]}, "candidates": rows}
-    assert winner(case, None)["backends"] == [["xla", "xla"]]
+    assert (winner(case)[0], winner(case, variant=name)[0]) == (everywhere("off", 1), everywhere(timed, 1))
 
 
 def test_one_group_is_connected_anyway():
@@ -46,15 +46,6 @@ def test_one_group_is_connected_anyway():
         COPIES,
         SYMMETRIC,
     ]
-
-
-def test_options_that_fail_when_they_first_run_become_a_row(monkeypatch):
-    def refuse():
-        raise jax.errors.JaxRuntimeError("UNIMPLEMENTED: NCCL is too old\nand more")
-
-    monkeypatch.setattr(candidates, "compile_step", lambda *_: candidates.Candidate(refuse))
-    candidate = candidate_on(mesh_of(1, 2), SYMMETRIC)
-    assert (candidate.run, candidate.row["skipped"]) == (None, "does not run: UNIMPLEMENTED: NCCL is too old")
 
 
 @pytest.mark.slow

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 
 from te_cgemm._src.config import contexts
 from te_cgemm._src.config.errors import UsageError
@@ -27,7 +27,7 @@ from te_cgemm._src.core.workload.shapes import Shapes
 Arrays = Mapping[str, jax.Array]
 Thunk = Callable[[], Any]  # A compiled program with its arguments.
 # From a result's name and one shard of it, the entries to compare and their expected values.
-Pairing = Callable[[str, jax.Shard], tuple[np.ndarray, np.ndarray]]
+Pairing = Callable[[str, jax.Shard], tuple[ArrayLike, ArrayLike]]
 
 
 class Trial(NamedTuple):
@@ -44,7 +44,7 @@ class Variant(NamedTuple):
 
     name: str
     choice: Choice | None  # None for the plain step.
-    options: Mapping[str, Any] | None = None  # XLA's. A layer cannot set them, so such a candidate is never saved.
+    options: Mapping[str, Any] | None = None  # XLA's. Only a whole step can set them, so no layer wins by them.
     obstacle: str = ""  # Why it is left out, with the remedy.
 
 

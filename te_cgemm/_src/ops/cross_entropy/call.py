@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from te_cgemm._src.core.call import NO_COLLECTIVE, Call, Product, Proposal
+from te_cgemm._src.core.call import NO_COLLECTIVE, Call, Likeness, Product, Proposal
 from te_cgemm._src.core.choice import PLAIN, everywhere
 from te_cgemm._src.core.collective_op import CollectiveOp
+from te_cgemm._src.core.mesh import TPSP_AXIS
+from te_cgemm._src.core.workload.shapes import Shapes
 from te_cgemm._src.ops.cross_entropy import OP
 from te_cgemm._src.ops.linear.fallback import fallback_reason
 from te_cgemm._src.ops.linear.plan import Plan
@@ -41,3 +43,10 @@ class LossCall(Call):
 
     def propose(self) -> Proposal:
         return Proposal(everywhere(PLAIN, 1), "the loss runs them in pieces, on any backend")
+
+    def likeness(self) -> Likeness:
+        description = self.describe()
+        tpsp = description["tpsp"]
+        (product,) = description["products"]
+        shapes = Shapes(product["hidden"], product["features"] * tpsp, 1, product["tokens_per_chunk"] * tpsp)
+        return Likeness(OP.layers[0].name, shapes, {TPSP_AXIS: self.plan.group.axes if self.plan else ()})

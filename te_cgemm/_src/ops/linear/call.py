@@ -1,5 +1,6 @@
 """A dense layer or an MLP, as dispatch asks about it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -7,11 +8,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from te_cgemm._src.core.call import Call, Proposal, propose_by_model
+from te_cgemm._src.core.call import Call, Likeness, Proposal, propose_by_model
 from te_cgemm._src.core.choice import BACKWARD, FORWARD, PLAIN, BackendConfig, Choice, Knob, everywhere
 from te_cgemm._src.core.dispatch import refusals_of
+from te_cgemm._src.core.mesh import TPSP_AXIS
+from te_cgemm._src.core.workload.shapes import Shapes
 from te_cgemm._src.hardware.known import hardware_of, kind_of
-from te_cgemm._src.ops.linear import OP, backends
+from te_cgemm._src.ops.linear import MLP, OP, backends
 from te_cgemm._src.ops.linear.choices import needs_order, tuning_groups
 from te_cgemm._src.ops.linear.fallback import fallback_reason
 from te_cgemm._src.ops.linear.plan import Plan
@@ -28,6 +31,7 @@ class LinearCall(Call):
 
     plan: Plan
     may_be_plain: bool  # Whether the plain dot is among its candidates.
+    is_hook: bool
 
     @staticmethod
     def of(plan: Plan, projections: Sequence[Projection]) -> "LinearCall":
@@ -37,8 +41,12 @@ class LinearCall(Call):
             or bool(plan.mesh.manual_axes)
             or any(projection.quantizers or projection.weights.gathered is not None for projection in projections)
         )
+        # Under context parallelism, XLA may repeat a plain dot's work on the devices that split the sequence.
+        may_be_plain = not (is_bound or plan.is_context_parallel)
+        is_hook = all(projection.is_hook for projection in projections)
         products = products_of(projections)
-        return LinearCall(plan.mesh, plan.tokens.shape, products, plan, not is_bound, fallback=fallback_reason(plan))
+        fallback = fallback_reason(plan)
+        return LinearCall(plan.mesh, plan.tokens.shape, products, plan, may_be_plain, is_hook, fallback=fallback)
 
     def describe(self) -> dict[str, Any]:
         plan = self.plan
@@ -57,8 +65,12 @@ class LinearCall(Call):
 
     def propose(self) -> Proposal:
         proposal = self._best_candidate()
+        plain_backend = everywhere(PLAIN, len(self.products))
         if proposal.choice is None and not self.may_be_plain:
-            proposal = proposal._replace(choice=everywhere(PLAIN, len(self.products)))
+            proposal = proposal._replace(choice=plain_backend)
+        elif proposal.choice == plain_backend and self.may_be_plain and self.is_hook:
+            # If the model does not split its residual by sequence, XLA needs one all-reduce where we need three moves.
+            proposal = proposal._replace(choice=None)
         if self._defers_to_overlap_scope:
             proposal = proposal._replace(reason=f"{proposal.reason}; {_HIDDEN_BY_OTHERS}")
         return proposal
@@ -80,6 +92,21 @@ class LinearCall(Call):
             tunings = backends.named(backend).tunings(self.plan.mesh, sizes[product], direction == BACKWARD)
             knobs.append(Knob(slots, tunings))
         return knobs
+
+    def likeness(self) -> Likeness:
+        plan = self.plan
+        first, *rest = sizes_of(plan, in_order=True)
+        batch = math.prod(plan.local_token_shape[: plan.tokens.sequence_dim])
+        sequence = first.tokens // batch
+        width = (rest or [first])[0].features * first.ranks
+        if rest:
+            kind = MLP
+        else:
+            owns_input = first.gathers and not plan.may_have_siblings
+            kind = f"{'layernorm_dense' if owns_input else 'dense'}-{self.products[0].collective}"
+        inputs, outputs = (first.hidden, width) if first.gathers else (width, first.hidden)
+        shapes = Shapes(inputs, outputs, batch, sequence, gated=first.features * first.ranks > width)
+        return Likeness(kind, shapes, {TPSP_AXIS: plan.group.axes})
 
     @property
     def _defers_to_overlap_scope(self) -> bool:

@@ -65,6 +65,11 @@ class Plan(TokenPlan):
         return self.precision is Precision.HIGHEST
 
     @property
+    def is_context_parallel(self) -> bool:
+        """Whether an axis other than TPSP splits the sequence. A single token dim is split as a batch is."""
+        return len(self.tokens.shape) > 1 and self.parts(self.tokens.layout[self.tokens.sequence_dim]) > 1
+
+    @property
     def dp_axes(self) -> Axes:
         """The axes over which the backward pass all-reduces the wgrad."""
         return _dp_axes(self.tokens, self.weights[0], self.mesh)

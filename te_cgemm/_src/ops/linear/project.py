@@ -11,7 +11,8 @@ from te_cgemm._src.compat import callers
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.config import contexts
 from te_cgemm._src.core.call import FallbackReason
-from te_cgemm._src.core.dispatch import Plain, automatic, dispatch, is_automatic, leave_to_xla
+from te_cgemm._src.core.choice import turns_off
+from te_cgemm._src.core.dispatch import Plain, automatic, dispatch, is_automatic, is_off, leave_to_xla
 from te_cgemm._src.core.layout import Layout, axes_in, constrain, impose, known_layout, without
 from te_cgemm._src.core.mesh import roles_of
 from te_cgemm._src.core.remat import as_layer_result
@@ -30,6 +31,8 @@ def project(x: jax.Array, projection: Projection) -> jax.Array:
     projection = projection.ready_for(x)
     if projection.settings.op.is_none:
         y = as_layer_result(plain_dense(x, projection))
+    elif is_off():
+        y = _plain_dot(x, projection.turned_off())
     else:
         y = intercept(x, projection, _side_by_side)
     return projection.low_rank.added_to(y, x) if projection.low_rank else y
@@ -46,7 +49,8 @@ def project_twice(x: jax.Array, first: Projection, intermediate: Intermediate, s
         between = intermediate.on_whole if plan is None else partial(intermediate.between_plain_dots, plan=plan)
         return [in_series(lambda x, projection: _plain_dot(x, projection.ready_for(x)), between)]
 
-    if first.settings.op.is_none or second.settings.op.is_none or first.low_rank or not intermediate.suits_shards:
+    has_both_collectives = not (first.settings.op.is_none or second.settings.op.is_none or is_off())
+    if not has_both_collectives or first.low_rank or not intermediate.suits_shards:
         return in_series(project, intermediate.on_whole)
     pair = first.ready_for(x), replace(second, output_layout=named).ready_for((x, first.weights))
     plan = plan_for(x, pair)
@@ -65,14 +69,17 @@ def gains_from_an_overlap_scope(x: jax.Array, pair: Sequence[Projection]) -> boo
     if not isinstance(plan, Plan) or plan.group.size == 1:
         return True
     call = replace(LinearCall.of(plan, pair), may_be_plain=True)
-    return bool(call.fallback or not is_automatic(call) or automatic(call).choice)
+    if call.fallback or not is_automatic(call):
+        return True
+    choice = automatic(call).choice
+    return choice is not None and not turns_off(choice)
 
 
 def _side_by_side(x: jax.Array, projections: Sequence[Projection]) -> list[jax.Array]:
     """Run layers that share the collective on x."""
 
     def plainly(plan: Plan | None) -> list[jax.Array]:
-        return [_plain_dot(x, projection) for projection in projections]
+        return [_plain_dot(x, projection if plan else projection.turned_off()) for projection in projections]
 
     return _run(plan_for(x, projections), x, projections, None, plainly)
 
@@ -84,7 +91,7 @@ def _run(
     intermediate: Intermediate | None,
     plainly: Callable[[Plan | None], list[jax.Array]],
 ) -> list[jax.Array]:
-    """Return the results of the last product. `plainly` gives them by plain dots, and gets the plan if it is sound."""
+    """Return the results of the last product. `plainly` gives them by plain dots, and gets any plan to keep to."""
     with _named_for_explain():
         if isinstance(plan, FallbackReason):
             leave_to_xla(plan, products_of(projections), x.shape[: -projections[0].settings.contracting])
@@ -92,8 +99,12 @@ def _run(
         call = LinearCall.of(plan, projections)
         choice = dispatch(call)
         if choice is Plain.BARE:
-            return plainly(None if call.fallback else plan)
+            return plainly(None)
         last = plan.products[-1]
+        # Only XLA can see whether a hooked model splits its residual by sequence.
+        writes_residual = call.is_hook and last[0].op.is_reduce_scatter
+        if choice is Plain.AS_BASELINE or (choice is Plain.WITH_LAYOUTS and writes_residual):
+            return plainly(plan)
         if choice is Plain.WITH_LAYOUTS:
             layouts = map(plan.output_layout, last)
             results = [impose(y, layout, plan.mesh) for y, layout in zip(plainly(plan), layouts, strict=True)]

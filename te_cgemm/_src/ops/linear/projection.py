@@ -51,6 +51,13 @@ class Projection:
     split_dim: int | None = None  # The only dim of the weights that TPSP may split.
     low_rank: LowRank | None = None
     owns_input: bool = False  # No other layer can read it, because it comes from this layer's own norm.
+    is_hook: bool = False  # It stands in for a dot of the user's, which had none of these layouts.
+
+    def turned_off(self) -> "Projection":
+        """Return the layer as it would be without this library."""
+        if not self.is_hook:
+            return self
+        return replace(self, settings=replace(self.settings, input_layout=None), weights_layout=None)
 
     def ready_for(self, inputs: Any) -> "Projection":
         """Capture the current matmul precision, which may be gone by the backward pass, and watch FP8's state."""

@@ -14,6 +14,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from te_cgemm._src.compat import callers, flax_state, interception
 from te_cgemm._src.config import contexts
+from te_cgemm._src.core.dispatch import is_off
 from te_cgemm._src.ops.linear.projection import Projection
 
 Run = Callable[[jax.Array, Sequence[Projection]], list[jax.Array]]
@@ -37,7 +38,7 @@ def share_gather(x: jax.Array, *layers: Callable[[jax.Array], Any]) -> tuple[Any
             own.
     """
     x = jnp.asarray(x)
-    if interception.interceptor():  # It must see each layer's own dot.
+    if interception.interceptor() or is_off():  # An interceptor must see each layer's own dot.
         return tuple(layer(x) for layer in layers)
     calls = [_Call(layer, x) for layer in layers]
     state = flax_state.Watcher(layers)

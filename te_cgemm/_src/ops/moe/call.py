@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from te_cgemm._src.core.call import Call, Product, Proposal, propose_by_model
+from te_cgemm._src.core.call import Call, Likeness, Product, Proposal, propose_by_model
 from te_cgemm._src.core.choice import BACKWARD, FORWARD, PIPELINE, BackendConfig, Choice, Knob, Tuning, everywhere
+from te_cgemm._src.core.mesh import EP_AXIS, TPSP_AXIS
+from te_cgemm._src.core.workload.shapes import Router, Shapes
 from te_cgemm._src.hardware.figures import Hardware
 from te_cgemm._src.hardware.known import hardware_of, kind_of
 from te_cgemm._src.ops.moe import ALL_TO_ALL, OP, PIECES
@@ -63,6 +65,12 @@ class MoeCall(Call):
             # A CPU's times say nothing about overlap, so the usual number is enough to rehearse on.
             counts = counts[:1]
         return [Knob(_BOTH_PASSES, [_tuning(count) for count in counts])]
+
+    def likeness(self) -> Likeness:
+        plan = self.plan
+        router = Router(plan.experts, plan.per_token)
+        shapes = Shapes(plan.hidden, plan.ffn, plan.group.size, plan.local_tokens, router=router)
+        return Likeness(OP.name, shapes, {EP_AXIS: plan.group.axes, TPSP_AXIS: ()})
 
     def _fastest(self, hardware: Hardware) -> Proposal:
         plain_us = 1e6 * self._seconds(hardware, 1)

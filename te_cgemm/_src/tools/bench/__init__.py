@@ -1,1 +1,1 @@
-"""Timing the backends side by side."""
+"""The command that runs `tune`'s timings on built-in workloads."""

@@ -29,8 +29,8 @@ class BenchFlags:
             raise UsageError("--single-gpu takes no --model, --save or --quantize-recipe.")
         if self.single_gpu and (processes or 1) > 1:
             raise UsageError("--single-gpu runs in one process.")
-        if self.save and (model or share_gpus):
-            raise UsageError("--save takes no --model or --share-gpus.")
+        if self.save and share_gpus:
+            raise UsageError("--save takes no --share-gpus.")
         if self.link_gbps and not self.single_gpu:
             raise UsageError("--link-gbps needs --single-gpu.")
         if self.symmetric_memory and (self.backend or model or self.single_gpu):
@@ -43,6 +43,10 @@ class BenchFlags:
             raise UsageError("--min-utilization needs --model.")
         if model and len(self.backend or ()) > 1:
             raise UsageError("--model takes one --backend.")
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return self.memory_budget and self.memory_budget << 20
 
     def devices(self, real: int, tpsp: int | None) -> int:
         """Return the number of devices in the mesh, which with --single-gpu is the size of one mock TPSP group."""

@@ -16,19 +16,32 @@ from te_cgemm._src.core.workload.shapes import Shapes
 from te_cgemm._src.hardware.specs import peak_tflops_of
 from te_cgemm._src.tools import outputs
 from te_cgemm._src.tools.bench.flags import BenchFlags
-from te_cgemm._src.tools.bench.timing import time_interleaved
 from te_cgemm._src.tools.built_in import make_trainer
 from te_cgemm._src.tools.check.compare import LIMITS
 from te_cgemm._src.tools.explain.function import memory_of
+from te_cgemm._src.tools.models.training import Batch, Trainer
 from te_cgemm._src.tools.request import SpeedRequest
+from te_cgemm._src.tools.tune.result import TuneResult
+from te_cgemm._src.tools.tune.timing import time_interleaved
 
 Row = dict[str, Any]
 ON = "collectives on"
 OFF = "collectives off"
 
 
+def training_step(request: SpeedRequest, shapes: Shapes, mesh: Mesh) -> tuple[Any, ...]:
+    """Return the model's step and its arguments."""
+    trainer = make_trainer(request, shapes, mesh, collective=True)
+    return trainer.step, trainer.initial_state(), _batch_of(trainer)
+
+
 def bench_step(
-    request: SpeedRequest, flags: BenchFlags, shapes: Shapes, mesh: Mesh, on_round: Callable[[], None]
+    request: SpeedRequest,
+    flags: BenchFlags,
+    shapes: Shapes,
+    mesh: Mesh,
+    tuned: TuneResult | None,
+    on_round: Callable[[], None],
 ) -> Row:
     """Time both steps, and return their part of the report. They must agree on the first loss."""
     device = jax.local_devices()[0].device_kind
@@ -46,8 +59,8 @@ def bench_step(
         state, loss, _ = steps[name](state, batch)
         return loss
 
-    with jax.set_mesh(mesh), use_backend((flags.backend or [AUTO])[0]):
-        batch = jax.jit(trainers[ON].model.example_batch, out_shardings=trainers[ON].batch_sharding)()
+    with jax.set_mesh(mesh), tuned or use_backend((flags.backend or [AUTO])[0]):
+        batch = _batch_of(trainers[ON])
         for name, trainer in trainers.items():
             began = time.perf_counter()
             steps[name] = trainer.step.lower(trainer.abstract_state, batch).compile()
@@ -65,11 +78,12 @@ def bench_step(
 
     flops = trainers[ON].model.flops_per_step(causal=False)
     causal_flops = trainers[ON].model.flops_per_step(causal=True)
-    for name, (seconds, spread) in timings.items():
+    for name, timing in timings.items():
+        seconds = timing.median
         tflops = flops / mesh.size / seconds / 1e12
         rows[name] |= {
             "seconds": seconds,
-            "spread": spread,
+            "spread": timing.spread,
             "speedup": timings[OFF].median / seconds,
             "tokens_per_second": shapes.batch * shapes.sequence / seconds,
             "tflops_per_device": tflops,
@@ -89,3 +103,7 @@ def bench_step(
     }
     report |= {"flops_per_step": flops, "causal_flops_per_step": causal_flops, "peak_tflops": peak, "cases": [case]}
     return report
+
+
+def _batch_of(trainer: Trainer) -> Batch:
+    return jax.jit(trainer.model.example_batch, out_shardings=trainer.batch_sharding)()

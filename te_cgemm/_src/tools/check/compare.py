@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 # Three to four times the largest error of a right result, and a tenth or less of that of the faults in the tests.
 LIMITS = {"bfloat16": 2e-2, "float16": 2.5e-3, "float32": 2e-5, "float64": 1e-10}
@@ -65,7 +66,9 @@ class Comparison:
         )
 
 
-def measure(actual: np.ndarray, expected: np.ndarray, rank: int, device: int, where: str) -> ShardStats:
+def measure(actual: ArrayLike, expected: ArrayLike, rank: int, device: int, where: str) -> ShardStats:
+    actual = np.asarray(actual)
+    expected = np.asarray(expected)
     if actual.shape != expected.shape:
         raise ValueError(f"Shard {where} has shape {actual.shape}, but {expected.shape} is expected.")
     # Both hold the difference's figure, and then the expected values'.

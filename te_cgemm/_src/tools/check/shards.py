@@ -1,11 +1,11 @@
 """Comparing sharded arrays where they lie, so that only a few numbers for each shard leave a rank."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from te_cgemm._src.core.workload.base import Pairing
 from te_cgemm._src.hardware.exchange import all_gather
@@ -15,15 +15,33 @@ from te_cgemm._src.tools.check.compare import Comparison, ShardStats, judge, mea
 def same_shard_of(expected: Mapping[str, jax.Array]) -> Pairing:
     """Return the pairing of each shard with the expected array's shard on the same device."""
 
-    def pair(name: str, shard: jax.Shard) -> tuple[np.ndarray, np.ndarray]:
+    def pair(name: str, shard: jax.Shard) -> tuple[jax.Array, jax.Array]:
         twin = next(other for other in expected[name].addressable_shards if other.device == shard.device)
-        return np.asarray(shard.data), np.asarray(twin.data)
+        return shard.data, twin.data
 
     return pair
 
 
+def measure_on_device(actual: jax.Array, expected: jax.Array, rank: int, device: int, where: str) -> ShardStats:
+    """Do what `measure` does in float32, with no copy to the host, which for a large layer takes seconds."""
+    with jax.set_mesh(None):
+        return ShardStats(rank, device, where, actual.size, *_sums_and_peaks(actual, expected).tolist())
+
+
+@jax.jit
+def _sums_and_peaks(actual: jax.Array, expected: jax.Array) -> jax.Array:
+    wanted = expected.astype(jnp.float32)
+    both = actual.astype(jnp.float32) - wanted, wanted
+    return jnp.stack([*(jnp.square(values).sum() for values in both), *(jnp.abs(values).max() for values in both)])
+
+
 def compare_everywhere(
-    results: Mapping[str, jax.Array], pairing: Pairing, subject: str, against: str, limit: float
+    results: Mapping[str, jax.Array],
+    pairing: Pairing,
+    subject: str,
+    against: str,
+    limit: float,
+    measure: Callable[..., ShardStats] = measure,
 ) -> list[Comparison]:
     """Return a comparison for each result. Every rank that holds a shard must call this, and gets the same answer."""
 

@@ -32,7 +32,7 @@ def bench(
     def run(begin: Callable[[str], None]) -> job.Report:
         from te_cgemm._src.tools.bench.run import run_bench
 
-        report = run_bench(request, options, begin, terminal.show_progress)
+        report = run_bench(request, options, timeout, begin, terminal.show_progress)
         if flags.share_gpus:
             report["warnings"].append("The ranks share a GPU, so these timings show nothing about overlap.")
         return report

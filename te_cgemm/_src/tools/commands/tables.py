@@ -10,6 +10,7 @@ from rich.table import Table
 
 from te_cgemm._src.config.environment import Variable
 from te_cgemm._src.tools.explain import table as explanation_table
+from te_cgemm._src.tools.tune import table as tuning_table
 
 Report = dict[str, Any]
 _ROLES = {"data": "DP", "expert": "EP", "tensor_sequence": "TPSP"}
@@ -17,6 +18,7 @@ _ROLES = {"data": "DP", "expert": "EP", "tensor_sequence": "TPSP"}
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("median us", lambda value: f"{value * 1e6:,.0f}"),
     "spread": ("IQR", lambda value: f"{value * 1e6:,.0f}"),
+    "modelled_seconds": ("modelled us", lambda value: f"{value * 1e6:,.0f}"),
     "tokens_per_second": ("tokens/s", "{:,.0f}".format),
     "tflops_per_device": ("TFLOP/s", "{:.4g}".format),
     "utilization": ("of peak", "{:.1%}".format),
@@ -93,6 +95,10 @@ def show_bench(report: Report, console: Console) -> None:
                 console.print(f"{row['name']} needs te_cgemm.compiler_options(copy_engines=True).", soft_wrap=True)
             if "tunings" in row:
                 console.print(f"{row['name']} is tuned, forward and backward, to {row['tunings']}", soft_wrap=True)
+    if tuned := report.get("tuned"):
+        console.print("\nThe whole step, tuned", style="bold")
+        warnings = [warning for warning in tuned["warnings"] if warning not in report["warnings"]]
+        tuning_table.show(tuned | {"failures": [], "warnings": warnings}, console)
     if "saved" in report:
         console.print(f"\nSaved. For auto to follow it, set {Variable.WINNERS}={report['saved']} on every rank.")
     _show_notes(report, console)

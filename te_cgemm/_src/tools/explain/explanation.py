@@ -31,8 +31,8 @@ def gate(report: Mapping[str, Any], max_exposed: float, allowed: Collection[str]
 class Explanation:
     """A compiled step's collectives and what hides them. All times are modelled, in seconds.
 
-    `str` gives the verdict and a row for each layer. `plain` explains the same step with the collectives left to XLA,
-    or is None if it has no collective layer.
+    `str` gives the verdict and a row for each layer. `plain` explains the baseline, or else the same step with the
+    collectives left to XLA. It is None if there is neither a baseline nor a collective layer.
     """
 
     timeline: Timeline
@@ -43,6 +43,7 @@ class Explanation:
     plain: "Explanation | None" = None
     added_options: Mapping[str, Any] = field(default_factory=dict)  # The flags with which a plain step was fastest.
     unknown_device: str = ""
+    has_baseline: bool = False  # Whether `plain` is the user's own step.
 
     @property
     def warnings(self) -> list[str]:
@@ -112,6 +113,11 @@ class Explanation:
         """Whether a device does over 3% more arithmetic than in the plain step."""
         return self.plain is not None and self.flops > _MAX_FLOPS_RATIO * self.plain.flops
 
+    @property
+    def plain_repeats_work(self) -> bool:
+        """Whether a device does over 3% more arithmetic in the plain step, so that `speedup` is not all overlap."""
+        return self.plain is not None and self.plain.flops > _MAX_FLOPS_RATIO * self.flops
+
     def details(self) -> str:
         """Return a table of every collective, and why each layer has its backend."""
         return self._text(table.show_details)
@@ -172,7 +178,7 @@ class Explanation:
             "link_bytes": timeline.link_bytes,
             "repeats_work": self.repeats_work,
             "memory": dict(self.memory),
-            "by_layer": layers.rows_of(timeline, self.plain.timeline if self.plain else None),
+            "by_layer": layers.rows_of(timeline, self.plain.timeline if self.plain and not self.has_baseline else None),
             "layers": list(self.decisions),
             "collectives": [
                 asdict(transfer) | {"note": transfer.note, "hidden_fraction": transfer.hidden_fraction}
@@ -182,7 +188,13 @@ class Explanation:
             "spans": [asdict(span) for span in timeline.spans],
         }
         if self.plain:
-            report |= {"plain": self.plain.to_json(), "speedup": self.speedup}
+            report |= {
+                "plain": self.plain.to_json(),
+                "speedup": self.speedup,
+                "has_baseline": self.has_baseline,
+                "plain_repeats_work": self.plain_repeats_work,
+                "has_whole_residual": layers.has_whole_residual(timeline, self.plain.timeline),
+            }
         return report
 
     def save_timeline(self, path: str | Path) -> None:

@@ -17,7 +17,9 @@ from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.config.contexts import collectives_off
 from te_cgemm._src.config.xla import tunings_for_plain
 from te_cgemm._src.core.call import NO_COLLECTIVE
+from te_cgemm._src.core.choice import OFF
 from te_cgemm._src.core.decisions import recording_decisions
+from te_cgemm._src.core.dispatch import use_backend
 from te_cgemm._src.core.mesh import AnyMesh
 from te_cgemm._src.hardware.figures import Hardware
 from te_cgemm._src.hardware.known import hardware_of, kind_of
@@ -25,7 +27,7 @@ from te_cgemm._src.hardware.specs import TARGETS
 from te_cgemm._src.hardware.stand_ins import compiling_for, is_stand_in, memory_bytes, stand_in_devices
 from te_cgemm._src.tools import hlo
 from te_cgemm._src.tools.explain.explanation import Explanation
-from te_cgemm._src.tools.explain.timeline import simulate
+from te_cgemm._src.tools.explain.timeline import Timeline, simulate
 
 _MAKES_SYNCHRONOUS = "gpu-convert-async-collectives-to-sync"
 # Our profile leaves out the instructions that take no time.
@@ -35,17 +37,20 @@ _LENIENT = {"xla_gpu_pgle_accuracy_checker": "PGLE_STRICTNESS_LEVEL_OFF"}
 def explain(
     fn: Callable[..., Any],
     *args: Any,
+    baseline: Callable[..., Any] | None = None,
     target: str | None = None,
     hardware: Hardware | None = None,
     compiler_options: Mapping[str, Any] | None = None,
     tune_plain: bool = True,
     profile_guided: bool = False,
 ) -> Explanation:
-    """Compile `fn(*args)`, with its collective layers on and off, and price both schedules. Nothing is run.
+    """Compile `fn(*args)` and a plain step to compare it with, and price both schedules. Nothing is run.
 
     Args:
         fn: A function, or a jitted one to keep its shardings and donations.
         args: Arrays, or for each a `jax.ShapeDtypeStruct` with a sharding.
+        baseline: Your own step without this library, which takes the same arguments. By default the plain step is `fn`
+            with its layers' collectives left to XLA, which may be slower than your model was before.
         target: "h100" compiles for as many H100s as the mesh has devices, on a machine that needs no GPU.
         hardware: The figures to price it with. By default those of the devices, or of H100s if they are unknown.
         compiler_options: XLA's options, as for `jax.jit`.
@@ -61,8 +66,7 @@ def explain(
         raise ValueError(
             f"target={target!r}: pass {' or '.join(map(json.dumps, TARGETS))}, or None for the devices at hand."
         )
-    shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(args)]
-    mesh = next((sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)), ambient_mesh())
+    mesh = mesh_of(args)
     with contextlib.ExitStack() as contexts:
         if target:
             if mesh is None:
@@ -77,7 +81,6 @@ def explain(
             contexts.enter_context(compiling_for(mesh))
         offline = isinstance(mesh, Mesh) and is_stand_in(mesh.devices.flat[0])
         offline_options = contexts.enter_context(cudnn_attention_without_cudnn()) if offline else {}
-        jitted: Any = fn if hasattr(fn, "lower") else jax.jit(fn)
         device_kind = kind_of(mesh)
         on_gpus = "NVIDIA" in device_kind
         figures = hardware or hardware_of(device_kind)
@@ -85,20 +88,22 @@ def explain(
         pricing = _Pricing(figures or Hardware(), mesh, options, offline, profile_guided and on_gpus)
 
         with recording_decisions() as decisions:
-            ours = pricing.fastest(_lower(jitted, args, target), {})
+            ours = pricing.fastest(_lower(fn, args, target), {})
         collective_layers = [
             decision.to_json() for decision in dict.fromkeys(decisions) if decision.product.collective != NO_COLLECTIVE
         ]
         unknown_device = "" if figures or device_kind == "cpu" else device_kind
         ours = replace(ours, decisions=collective_layers, unknown_device=unknown_device)
-        if not collective_layers:
+        if not (collective_layers or baseline):
             return ours
 
-        with collectives_off(True), recording_decisions():  # Layers take their names while decisions are recorded.
-            lowered = _lower(jitted, args, target)
+        turned_off = use_backend(OFF) if baseline else collectives_off(True)
+        with turned_off, recording_decisions():  # Layers take their names while decisions are recorded.
+            lowered = _lower(baseline or fn, args, target)
         tunings = tunings_for_plain("stablehlo.while" in lowered.as_text()) if tune_plain and on_gpus else []
         plain_steps = [pricing.fastest(lowered, tuning) for tuning in ({}, *tunings)]
-        return replace(ours, plain=min(plain_steps, key=lambda explanation: explanation.seconds))
+        plain = min(plain_steps, key=lambda explanation: explanation.seconds)
+        return replace(ours, plain=plain, has_baseline=baseline is not None)
 
 
 @dataclass(frozen=True)
@@ -125,13 +130,21 @@ class _Pricing:
     def _compile_and_price(self, lowered: Lowered, options: dict[str, Any]) -> Explanation:
         mesh = self.mesh
         compiled = lowered.compile(options or None)
-        devices = list(mesh.devices.flat) if isinstance(mesh, Mesh) else []
-        processes = [device.process_index for device in devices]
-        module = hlo.parse((compiled.as_text() or "").splitlines())
-        mesh_shape = dict(mesh.shape) if mesh else {}
-        timeline = simulate(module, self.hardware, mesh_shape, processes, options_of(lowered) | options)
-        device_bytes = memory_bytes(devices[0] if self.offline else None)
+        timeline = timeline_of(compiled, mesh, self.hardware, options_of(lowered) | options)
+        device_bytes = memory_bytes(mesh.devices.flat[0] if self.offline and isinstance(mesh, Mesh) else None)
         return Explanation(timeline, self.hardware, memory_of(compiled), device_bytes=device_bytes)
+
+
+def timeline_of(compiled: Compiled, mesh: AnyMesh | None, hardware: Hardware, options: Mapping[str, Any]) -> Timeline:
+    processes = [device.process_index for device in mesh.devices.flat] if isinstance(mesh, Mesh) else []
+    module = hlo.parse((compiled.as_text() or "").splitlines())
+    return simulate(module, hardware, dict(mesh.shape) if mesh else {}, processes, options)
+
+
+def mesh_of(args: Any) -> AnyMesh | None:
+    """Return the mesh that a step's arguments lie on, or else the one that is set."""
+    shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(args)]
+    return next((sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)), ambient_mesh())
 
 
 def _profile_of(explanation: Explanation) -> bytes:
@@ -140,7 +153,8 @@ def _profile_of(explanation: Explanation) -> bytes:
     return "".join(f'costs {{ name: "{span.name}" cost_us: {span.seconds * 1e6:.1f} }}\n' for span in spans).encode()
 
 
-def _lower(jitted: jax.stages.Wrapped, args: tuple[Any, ...], target: str | None) -> Lowered:
+def _lower(fn: Callable[..., Any], args: tuple[Any, ...], target: str | None) -> Lowered:
+    jitted: Any = fn if hasattr(fn, "lower") else jax.jit(fn)
     try:
         return jitted.lower(*args)
     except ValueError as error:

@@ -2,13 +2,16 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-from te_cgemm._src.tools.explain.timeline import Timeline
+from te_cgemm._src.core.collective_op import CollectiveOp
+from te_cgemm._src.tools.explain.timeline import Timeline, Transfer
 
 Row = dict[str, Any]
 OTHERS = "everything else"
 _COLLECTIVE_LAYER = re.compile(r"(^|/)(all_gather|reduce_scatter|all_to_all)$")
+_SCATTER = CollectiveOp.REDUCE_SCATTER.value
 _SUMMED = ("flops", "link_bytes", "link_seconds", "exposed_seconds")
 
 
@@ -31,6 +34,29 @@ def rows_of(timeline: Timeline, plain: Timeline | None) -> list[Row]:
         row["backends"] = totals[names[0]]["backends"]
         rows.append(row)
     return sorted(rows, key=lambda row: row["name"] == OTHERS)
+
+
+def has_whole_residual(timeline: Timeline, plain: Timeline) -> bool:
+    """Return whether the model keeps its residual whole along the sequence, which undoes most of what layers scatter."""
+    forward = [transfer for transfer in timeline.transfers if transfer.phase == "forward"]
+    written = [transfer for transfer in forward if transfer.layer.endswith(_SCATTER)]
+    groups = [transfer.axes for transfer in written]
+    # If XLA makes a layer's gather, that has no name either. But the plain step then scatters too, and sums nothing.
+    made_whole = [
+        transfer
+        for transfer in forward
+        if transfer.axes in groups and transfer.kind in ("all-gather", "all-reduce") and not transfer.backend
+    ]
+    summed = [
+        transfer
+        for transfer in plain.transfers
+        if transfer.axes in groups and (transfer.phase, transfer.kind) == ("forward", "all-reduce")
+    ]
+    return min(_bytes_of(made_whole), _bytes_of(summed)) > _bytes_of(written) / 2
+
+
+def _bytes_of(transfers: Sequence[Transfer]) -> int:
+    return sum(transfer.bytes * transfer.repeats for transfer in transfers)
 
 
 def _totals_by_layer(timeline: Timeline) -> dict[str, Row]:

@@ -13,6 +13,7 @@ from te_cgemm._src.core.choice import LEFT_TO_XLA
 
 Report = Mapping[str, Any]
 _MODEL_ERROR = 0.01  # A smaller gain or loss counts as none.
+_NOTABLE_EXCESS = 1.05  # Of one layer's arithmetic.
 
 
 def show(report: Report, console: Console) -> None:
@@ -40,7 +41,10 @@ def show_details(report: Report, console: Console) -> None:
 def _totals_table(report: Report) -> Table:
     headings = ("modelled, for one device", "time, us", "GFLOP", "link, MiB", "exposed, us", "peak, MiB")
     table = Table(*headings, box=box.SIMPLE_HEAD)
-    for title, step in (("with te_cgemm", report), ("plain XLA", report.get("plain"))):
+    for title, step in (
+        ("with te_cgemm", report),
+        ("your baseline" if report.get("has_baseline") else "plain XLA", report.get("plain")),
+    ):
         if step:
             table.add_row(
                 title,
@@ -58,8 +62,7 @@ def _layers_table(report: Report) -> Table:
     table = Table(*headings, box=box.SIMPLE_HEAD)
     table.columns[0].overflow = "fold"
     for row in report["by_layer"]:
-        excess = row["flops"] / row["plain_flops"] if report["repeats_work"] and row["plain_flops"] else 1
-        note = f"{excess:.1f} TIMES THE FLOPS" if excess >= 1.05 else ""
+        note = _note_on_flops(report, row["flops"], row.get("plain_flops", 0))
         cells = (
             row["name"],
             str(row["count"]),
@@ -72,6 +75,14 @@ def _layers_table(report: Report) -> Table:
         )
         table.add_row(*map(Text, cells), style="bold red" if note else None)
     return table
+
+
+def _note_on_flops(report: Report, ours: int, plain: int) -> str:
+    if report["repeats_work"] and 0 < _NOTABLE_EXCESS * plain <= ours:
+        return f"{ours / plain:.1f} TIMES THE FLOPS"
+    if report.get("plain_repeats_work") and 0 < _NOTABLE_EXCESS * ours <= plain:
+        return f"{plain / ours:.1f} TIMES THE FLOPS IN PLAIN XLA"
+    return ""
 
 
 def _collectives_table(report: Report) -> Table:
@@ -105,16 +116,21 @@ def _collectives_table(report: Report) -> Table:
 
 def _verdict(report: Report) -> tuple[str, str]:
     """Return the first line and its style."""
+    against = "your baseline" if report.get("has_baseline") else "plain XLA, which is this step with our layers off"
     if report["repeats_work"]:
         excess = report["flops"] / max(1, report["plain"]["flops"])
-        return f"REPEATED WORK: each device does {excess:.2f} times the arithmetic of plain XLA.", "bold red"
+        return f"REPEATED WORK: each device does {excess:.2f} times the arithmetic of {against}.", "bold red"
+    if report.get("plain_repeats_work") and not report["has_baseline"]:
+        excess = report["plain"]["flops"] / max(1, report["flops"])
+        cause = f"with our layers off, each device does {excess:.2f} times the arithmetic, so that step is no yardstick"
+        return f"NO VERDICT: {cause}. Pass your model without te_cgemm as baseline=.", "bold"
     speedup = report.get("speedup")
     if speedup is None:
         return f"{report['exposed_fraction']:.1%} of the step waits for the link (modelled).", "bold"
     should_overlap = any(transfer["is_meant_to_hide"] for transfer in report["collectives"])
     if should_overlap and not _overlaps(report):
         return "NO VERDICT: nothing in this schedule overlaps, so its times say little.", "bold"
-    speed = f"{speedup:.2f} times the speed of plain XLA (modelled)."
+    speed = f"{speedup:.2f} times the speed of {against} (modelled)."
     if abs(speedup - 1) < _MODEL_ERROR:
         return f"NO GAIN: {speed}", "bold"
     if speedup > 1:
@@ -126,6 +142,14 @@ def _remarks(report: Report) -> Iterator[str]:
     for reason in dict.fromkeys(layer["reason"] for layer in report["layers"]):
         if reason.startswith(LEFT_TO_XLA):
             yield f"A layer is {reason}"
+    if report.get("plain_repeats_work") and report["has_baseline"]:
+        excess = report["plain"]["flops"] / max(1, report["flops"])
+        yield f"REPEATED WORK in your baseline: each device does {excess:.2f} times the arithmetic of this step."
+    if report.get("has_whole_residual"):
+        yield (
+            "Nothing splits the residual by sequence, and most of the gain needs that. Constrain it to (dp, tpsp, -) "
+            "between the layers."
+        )
     notes = Counter(transfer["note"] for transfer in report["collectives"] if transfer["note"])
     for note, count in notes.items():
         yield f"{note.upper()}: {count} collective(s). The details list them."
@@ -135,7 +159,7 @@ def _remarks(report: Report) -> Iterator[str]:
         yield "No collective runs beside a GEMM. On CPU none ever does: compile for GPUs, or use --target h100."
     plain = report.get("plain", {})
     if added := plain.get("added_options"):
-        yield f"Plain XLA was fastest with {' '.join(f'--{name}={value}' for name, value in added.items())}"
+        yield f"The plain step was fastest with {' '.join(f'--{name}={value}' for name, value in added.items())}"
     for assumption in report["assumptions"]:
         yield f"Assumed: {assumption}"
     for warning in report["warnings"]:

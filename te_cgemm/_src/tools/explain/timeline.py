@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.config.xla import communicators_are_independent, permutes_are_connected
-from te_cgemm._src.core.annotations import BESIDE_GEMM, OVERFLOW, CostAnnotation, GroupedCostAnnotation, Scope
+from te_cgemm._src.core.annotations import (
+    BESIDE_GEMM,
+    OVERFLOW,
+    CostAnnotation,
+    GroupedCostAnnotation,
+    Scope,
+    layers_in,
+)
 from te_cgemm._src.core.choice import PASSES
 from te_cgemm._src.core.cost.model import Lanes
 from te_cgemm._src.core.cost.transfers import Endpoints, TransferCost, price_copy, price_transfer
@@ -22,9 +29,7 @@ IN_KERNEL = "in-kernel"  # The kind of a transfer that a GEMM makes itself.
 # XLA queues all collectives on one stream, except those that it has given a domain.
 _OWN_STREAM = r'"communication_domain":"\w*(SCALE_UP)'
 _PERMUTE_MODE = r'"collectives_mode":"COLLECTIVES_(PEER|SYMMETRIC)'
-_TRANSFORMS = re.compile(r"\bjit\([^()]*\)|\w+\(|\)")
 _MERGED = re.compile(r"/\([^:]*:")  # As in "shared/(first:second)".
-_NOT_LAYERS = frozenset({"shard_map", "while", "body", "checkpoint", "rematted_computation", "closed_call", "remat2"})
 
 
 @dataclass(frozen=True)
@@ -307,9 +312,7 @@ def _origin(op_name: str) -> _Origin:
 def _layer_name(op_name: str, scope: Scope | None) -> str:
     if _MERGED.search(op_name):
         return "several, merged by XLA"
-    stack = op_name.partition(str(scope))[0] if scope else op_name.rpartition("/")[0]
-    path = _TRANSFORMS.sub("", stack)
-    names = [name for name in dict.fromkeys(path.split("/")) if name and name not in _NOT_LAYERS]
+    names = layers_in(op_name.partition(str(scope))[0] if scope else op_name.rpartition("/")[0])
     if scope:
         names.append(scope.op)
     return "/".join(names)

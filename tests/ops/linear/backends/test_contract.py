@@ -9,7 +9,7 @@ from jobs import CLI, ROOT, SUPPORT
 
 from te_cgemm._src.core import winners
 from te_cgemm._src.ops.linear import backends
-from te_cgemm._src.tools.bench.layers import winner
+from te_cgemm._src.tools.tune.layers import winner
 
 LAYER = ["--collective-type", "reduce_scatter", "--num-devices-per-process", 2]
 LAYER += ["--batch-size", 8, "--seq-len", 48, "--hidden-in", 96, "--hidden-out", 192]
@@ -32,7 +32,8 @@ def test_a_toy_backend_in_one_file_shows_up_in_every_command(jobs, monkeypatch):
     assert rows["toy forward"]["backends"] == [["toy", "pipeline"]]
 
     monkeypatch.setitem(backends.LISTED, "toy", "toy_backend:Toy")
-    winners.save(jobs.folder / "winners", [winner(case | {"candidates": [rows["toy forward"]]}, None)])
+    choice, _ = winner(case | {"candidates": [rows["toy forward"]]})
+    winners.save(jobs.folder / "winners", [winners.entry_for(json.dumps(case["call"]), choice)])
     saved = {"TE_CGEMM_WINNERS": str(jobs.folder / "winners")}
     (layer,) = (explained := report("explain", *LAYER, **saved))["layers"]
     assert (layer["forward"], layer["backward"], layer["tunings"]) == (
@@ -53,8 +54,9 @@ def test_nothing_outside_the_ops_spells_a_backends_name():
         if source / "ops" not in path.parents and isinstance(node, ast.Constant) and node.value in backends.LISTED
     }
     defaults = {("core/choice.py", "xla"), ("core/choice.py", "pipeline")}
-    # An implementation of JAX's attention, and a preset of sizes.
+    # An implementation of JAX's attention, a kernel's scratch memory, and a preset of sizes.
     namesakes = {
+        ("kernels/sm90/grouped_gemm/pipeline.py", "pipeline"),
         ("tools/models/attention.py", "xla"),
         ("core/workload/shapes.py", "te"),
         ("core/workload/sizing.py", "te"),

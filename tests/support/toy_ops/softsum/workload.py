@@ -3,7 +3,7 @@ import numpy as np
 from te_cgemm._src.core.annotations import Scope
 from te_cgemm._src.core.mesh import DP_AXIS, TPSP_AXIS
 from te_cgemm._src.core.workload.base import Trial, Workload
-from te_cgemm._src.core.workload.footprint import GATHERS
+from te_cgemm._src.core.workload.footprint import GATHERS, SCATTERS
 
 from .api import softsum
 
@@ -33,4 +33,5 @@ class SoftsumWorkload(Workload):
 
     def footprints(self, choice):
         name = choice[0][0].name
-        return [{Scope(name, "all_gather", "forward"): {GATHERS: 1} if name == "detour" else {}}]
+        # JAX derives the backward pass, so the gather's transpose has the forward pass's name.
+        return [{Scope(name, "all_gather", "forward"): {GATHERS: 1, SCATTERS: 1} if name == "detour" else {}}]

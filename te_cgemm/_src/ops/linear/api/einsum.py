@@ -1,6 +1,7 @@
 """A stand-in for `jnp.einsum`, for models whose projections are written with it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +14,14 @@ from te_cgemm._src.compat.pickles import public_in
 from te_cgemm._src.core import arguments
 from te_cgemm._src.core.collective_op import CollectiveOp
 from te_cgemm._src.core.logical import LogicalAxes
-from te_cgemm._src.ops.linear.api.hook import CollectiveDotGeneral, ResultSpec, collective_dot_general, stateless_set
+from te_cgemm._src.ops.linear.api.hook import (
+    CollectiveDotGeneral,
+    ResultSpec,
+    collective_dot_general,
+    is_own_dot,
+    own_dot,
+    stateless_set,
+)
 from te_cgemm._src.ops.linear.api.operands import OperandDims
 
 
@@ -63,9 +71,12 @@ class CollectiveEinsum:
             )
         op = self.hook.op_for(*operands, out_sharding)
         quantizers = stateless_set()
-        if self.hook.is_intercepted(*operands, out_sharding) or (op.is_none and not quantizers):
-            options: dict[str, Any] = {"precision": precision, "preferred_element_type": preferred_element_type}
-            return jnp.einsum(subscripts, *operands, **options, out_sharding=out_sharding)
+        options: dict[str, Any] = {"precision": precision, "preferred_element_type": preferred_element_type}
+        einsum = partial(jnp.einsum, subscripts, *operands, **options, out_sharding=out_sharding)
+        if self.hook.is_intercepted(*operands, out_sharding):
+            return einsum()
+        if is_own_dot(op, quantizers, out_sharding):
+            return own_dot(op, einsum)
         terms, output = _parse(subscripts, operands)
         if not _is_projection(terms, output, operands):
             raise ValueError(

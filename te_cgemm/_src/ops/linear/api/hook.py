@@ -1,7 +1,8 @@
 """A stand-in for `lax.dot_general`, for the `dot_general=` of stock Flax layers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +16,10 @@ from te_cgemm._src.compat.pickles import public_in
 from te_cgemm._src.core import arguments
 from te_cgemm._src.core.call import FallbackReason, Product
 from te_cgemm._src.core.collective_op import CollectiveOp, require_op
-from te_cgemm._src.core.dispatch import leave_to_xla
+from te_cgemm._src.core.dispatch import is_off, leave_to_xla
 from te_cgemm._src.core.layout import Layout, from_spec
 from te_cgemm._src.core.logical import LogicalAxes
+from te_cgemm._src.core.remat import as_layer_result
 from te_cgemm._src.fp8.recipes import DelayedScaling, Float8CurrentScaling, current_recipe
 from te_cgemm._src.fp8.sets import QuantizerSet, make_set
 from te_cgemm._src.ops.linear.api.arguments import make_projection
@@ -125,10 +127,9 @@ class CollectiveDotGeneral:
         out_sharding: Any = None,
     ) -> jax.Array:
         op = self.op_for(lhs, rhs, out_sharding)
-        if op.is_none and not quantizers:
-            return jax.lax.dot_general(
-                lhs, rhs, dimension_numbers, precision, preferred_element_type, out_sharding=out_sharding
-            )
+        operands = lhs, rhs, dimension_numbers, precision, preferred_element_type
+        if is_own_dot(op, quantizers, out_sharding):
+            return own_dot(op, partial(jax.lax.dot_general, *operands, out_sharding=out_sharding))
         contracting_dims, batch_dims = dimension_numbers
         if any(map(len, batch_dims)):
             raise ValueError(
@@ -197,7 +198,19 @@ class CollectiveDotGeneral:
         precision = tuple(result.precision) if isinstance(result.precision, list) else result.precision
         settings = Settings(op, len(x_dims), self.sequence_first, input_layout, precision, out_dtype)
         projection = make_projection(_NAMES, settings, weights, None, self.kernel_axes, quantizers, result.layout)
-        return project(x, projection).transpose(result.order)
+        return project(x, replace(projection, is_hook=True)).transpose(result.order)
+
+
+def is_own_dot(op: CollectiveOp, quantizers: QuantizerSet, out_sharding: Any) -> bool:
+    """Return whether a hook has nothing to add to the dot that it stands in for."""
+    mesh = ambient_mesh()
+    needs_a_layout = bool(mesh and mesh.explicit_axes) and out_sharding is None  # JAX would refuse that dot.
+    return not quantizers and (op.is_none or (is_off() and not needs_a_layout))
+
+
+def own_dot(op: CollectiveOp, dot: Callable[[], jax.Array]) -> jax.Array:
+    """Return the dot's result. Remat's policies still know a layer that is turned off by it."""
+    return dot() if op.is_none else as_layer_result(dot())
 
 
 def _is_left_unsummed(sharding: Any) -> bool:

@@ -25,12 +25,13 @@ INTERPRETED = "interpreted"
 
 _FIRST_JAX_ON_GPUS = (0, 11, 2)
 _FIRST_JAX_INTERPRETED = (0, 12, 1)
+_FIRST_NCCL_ACROSS_PROCESSES = (2, 29, 2)  # With an earlier one, XLA cannot find a peer's memory in another process.
 _RESULT_DTYPES = ("bfloat16", "float16", "float32")
 _LARGEST_NVLINK_DOMAIN = 8
 _TMA_ALIGNMENT = 16  # Bytes. TMA takes only strides that are multiples of this.
 _MAX_INTERPRETED_STEPS = 1024  # The limit for one launch. This many take minutes.
 _CHECK = "`te-cgemm check --backend fused`"
-_ADOPT = "auto takes it where `te-cgemm bench --save FILE` finds it fastest, once TE_CGEMM_WINNERS names that file"
+_ADOPT = "auto takes it where te_cgemm.tune or `te-cgemm bench --save` finds it fastest"
 _NO_NVLINK = "`nvidia-smi topo -m` does not show NVLink between all GPUs; let each rank see all of an NVLink host's"
 
 
@@ -52,7 +53,10 @@ def machine_state() -> tuple[bool, str]:
         return False, "; ".join(reasons)
     if len(gpus.visible_gpus()) == 1:
         return False, f"there is one GPU. {_CHECK} runs the kernels on virtual ranks"
-    return (True, _ADOPT) if gpus.has_nvlink() else (False, _NO_NVLINK)
+    if not gpus.has_nvlink():
+        return False, _NO_NVLINK
+    reasons = _nccl_refusals()
+    return (False, reasons[0]) if reasons else (True, _ADOPT)
 
 
 def refusals(plan: Plan, forced: bool) -> list[str]:
@@ -109,12 +113,24 @@ def _mesh_refusals(mesh: AnyMesh) -> list[str]:
     ids = [device.id for device in devices]
     if ids != list(range(len(ids))):
         return [f"JAX needs the mesh's device ids to count up from 0, and they are {ids}; use te_cgemm.make_mesh"]
-    if devices and devices[0] in jax.devices() and not _has_nvlink():
+    if not (devices and devices[0] in jax.devices()):
+        return []
+    if not _has_nvlink():
         return [_NO_NVLINK]
-    return []
+    return _nccl_refusals() if len({device.process_index for device in devices}) > 1 else []
+
+
+def _nccl_refusals() -> list[str]:
+    version = _nccl_version()
+    if version is None or version >= _FIRST_NCCL_ACROSS_PROCESSES:
+        return []
+    needed, found = (".".join(map(str, numbers)) for numbers in (_FIRST_NCCL_ACROSS_PROCESSES, version))
+    remedy = "upgrade NCCL, or let one process drive all GPUs of the mesh"
+    return [f"across processes it needs NCCL {needed} or later, not {found}; {remedy}"]
 
 
 _has_nvlink = functools.cache(gpus.has_nvlink)
+_nccl_version = functools.cache(gpus.nccl_version)
 
 
 def _operand_refusals(plan: Plan, weights: Sequence[WeightsPlan], peers: str) -> list[str]:
