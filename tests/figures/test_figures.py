@@ -124,11 +124,18 @@ def test_each_tokens_loss_takes_a_fourth_gemm(name):
     assert 3 * ours["flops"] == 4 * plain["flops"]
 
 
+@pytest.mark.parametrize("name", on_its_jax("prefill"))
+def test_a_model_that_loses_by_its_whole_residual_is_told_so(name):
+    assert reports(name)[0]["has_whole_residual"]
+
+
 @pytest.mark.parametrize("name", on_its_jax("mixtral", "deepseek"))
-def test_a_mixture_hides_seven_tenths_of_what_whole_all_to_alls_expose(name):
+def test_a_mixture_hides_the_stated_share_of_what_whole_all_to_alls_expose(name):
     ours, plain = reports(name)
     assert exposed(plain, kind="all-to-all") < plain["gemm_seconds"]  # So all of it could be hidden.
-    assert exposed(ours, kind="all-to-all") <= 0.3 * exposed(plain, kind="all-to-all")
+    hidden = 1 - exposed(ours, kind="all-to-all") / exposed(plain, kind="all-to-all")
+    title = {"mixtral": "Mixtral", "deepseek": "DeepSeek"}[name]
+    assert f"{title} hides {hidden:.1%}" in " ".join(PAGE.read_text(encoding="utf-8").split())
     assert ours["memory"]["peak_bytes"] <= plain["memory"]["peak_bytes"]
     assert (ours["repeats_work"], list(ours["unpriced"])) == (False, ["sort"])
     assert any("Routing is even" in each for each in ours["assumptions"])

@@ -8,6 +8,7 @@ from functools import partial
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from hooked import beside_unhooked
 from layers import AG, DP, RS, TP
 from modelled import CUBLAS, explained
 
@@ -67,7 +68,7 @@ def loss(tpsp, hidden, reduction):
     mesh = h100s(1, tpsp)
     x, kernel = typed(mesh, (1, 8192, hidden), DP, TP), typed(mesh, (hidden, 128256), None, TP)
 
-    def on_whole_logits(x, kernel, labels):
+    def by_hand(x, kernel, labels):
         logits = jax.lax.with_sharding_constraint(x @ kernel, jax.P(DP, None, TP)).astype(jnp.float32)
         return jax.nn.logsumexp(logits, -1) - jnp.where(labels[..., None] == jnp.arange(128256), logits, 0).sum(-1)
 
@@ -75,9 +76,10 @@ def loss(tpsp, hidden, reduction):
         step = jax.value_and_grad(lambda *args: losses(*args).mean(), (0, 1))
         return jax.jit(step, out_shardings=(None, (x.sharding, kernel.sharding)))
 
-    ours, plain = step_of(partial(te.linear_cross_entropy, reduction=reduction)), step_of(on_whole_logits)
-    labels = typed(mesh, (1, 8192), DP, dtype=jnp.int32)
-    return te.explain(ours, x, kernel, labels, baseline=plain, tune_plain=tpsp > 1).to_json()
+    # With TP the loss by hand is the faster baseline. Without, our own plain loss is as fast in half the memory.
+    options = {"baseline": step_of(by_hand)} if tpsp > 1 else {"tune_plain": False}
+    ours = step_of(partial(te.linear_cross_entropy, reduction=reduction))
+    return te.explain(ours, x, kernel, typed(mesh, (1, 8192), DP, dtype=jnp.int32), **options).to_json()
 
 
 def command(devices, options=None, **flags):
@@ -150,6 +152,18 @@ CASES = {
         "Dense, reduce-scatter, DP 2 x TP 4",
         partial(layer, "dense-reduce_scatter", "te", 2, 4),
         (1.20, 1.15),
+    ),
+    "long_context": Case(
+        "Two hooked MLPs, 128k tokens, CP 4 x TP 8, both passes",
+        lambda: beside_unhooked(4, (1, 131072), (None, ("cp", "tp")), backward=True).to_json(),
+        0.99,
+        "No hooks",
+    ),
+    "prefill": Case(
+        "The same at TP 8, forward, 4 x 8192 tokens, with the residual not split",
+        lambda: beside_unhooked(1, (4, 8192), ()).to_json(),
+        0.99,
+        "No hooks",
     ),
     "current": Case(
         "Llama-3-70B MLP with current scaling", partial(in_fp8, CURRENT), 1.35, "Ours in bfloat16", of_case("llama_mlp")

@@ -76,3 +76,22 @@ def test_repeated_work_stands_out_and_fails_the_assertion():
     assert "left to XLA, because its GEMMs would be repeated over the mesh axis 'spare'" in str(left)
     with pytest.raises(AssertionError, match="no ring"):
         left.assert_overlapped()
+
+
+def test_the_verdict_says_what_it_compared_with_and_flags_a_yardstick_that_repeats_work():
+    mesh = mesh_of(1, 4)
+    x, kernel = place(X, mesh, []), place(normal(1, (32, 64)), mesh, [])  # With our layer off, nothing is shared out.
+
+    def ours(x, kernel):
+        return GATHER(x, kernel, (((2,), (0,)), ((), ())))
+
+    def shared_out(x, kernel):
+        return x @ jax.lax.with_sharding_constraint(kernel, jax.P(None, TP))
+
+    with jax.set_mesh(mesh), te.use_backend("xla"):
+        alone, wasteful, fair = (te.explain(ours, x, kernel, baseline=step) for step in (None, jnp.matmul, shared_out))
+    assert str(alone).startswith("NO VERDICT: with our layers off, each device does 4.00 times the arithmetic")
+    assert "4.0 TIMES THE FLOPS IN PLAIN XLA" in str(alone)
+    assert "REPEATED WORK in your baseline: each device does 4.00 times" in str(wasteful)
+    assert "times the speed of your baseline" in str(fair).splitlines()[0]
+    assert (fair.flops, fair.plain_repeats_work, alone.plain_repeats_work) == (fair.plain.flops, False, True)

@@ -11,6 +11,7 @@ from te_cgemm._src.core import arguments
 from te_cgemm._src.core.call import FallbackReason
 from te_cgemm._src.core.collective_op import CollectiveOp
 from te_cgemm._src.core.dispatch import Plain, dispatch, leave_to_xla
+from te_cgemm._src.core.layout import impose
 from te_cgemm._src.core.logical import LogicalAxes
 from te_cgemm._src.core.mesh import roles_of, size_of
 from te_cgemm._src.ops.cross_entropy import rule
@@ -71,12 +72,16 @@ def linear_cross_entropy(
         raise ValueError(f"reduction={reduction!r}: pass one of {', '.join(map(repr, _REDUCTIONS))}.")
     settings = Settings(CollectiveOp.ALL_GATHER)
     projection = make_projection(DENSE_NAMES, settings, kernel, None, kernel_axes).ready_for(x)
-    call = _dispatched(x, projection)
-    if call:
+    call, in_pieces = _dispatched(x, projection)
+    if call and in_pieces:
         loss = rule.Loss(call.plan, int(vocabulary), float(z_loss), projection.settings.precision)
         return rule.run(loss, reduction, x, projection.weights.stored, labels)
     with jax.named_scope(settings.op.value):
         x = jnp.where(labels[..., None] < 0, 0, x)  # So that not even a NaN in such a token reaches a gradient.
+        if call and call.plan and not call.fallback:  # XLA would otherwise gather the masked x again for the wgrad.
+            for tokens in (call.plan.seq_sharded_layout, call.plan.tokens.layout):
+                x = impose(x, (*tokens, ()), call.plan.mesh)
+            labels = impose(labels, call.plan.tokens.layout, call.plan.mesh)
         losses = plain_losses(plain_dense(x, projection), labels, int(vocabulary), float(z_loss))
     if reduction == "none":
         return losses
@@ -109,13 +114,13 @@ def _pad_vocabulary(kernel: jax.Array) -> tuple[jax.Array, int]:
     return kernel, columns
 
 
-def _dispatched(x: jax.Array, projection: Projection) -> LossCall | None:
-    """Return the call if it runs in pieces, or None if it is left to XLA."""
+def _dispatched(x: jax.Array, projection: Projection) -> tuple[LossCall | None, bool]:
+    """Return the call if it can be planned, and whether it runs in pieces. Otherwise it is left to XLA."""
     if not x.size:
-        return None
+        return None, False
     plan = plan_for(x, [projection]) if ambient_mesh() else None
     if isinstance(plan, FallbackReason):
         leave_to_xla(plan, products_of([projection]), x.shape[:-1])
-        return None
+        return None, False
     call = LossCall.of(plan, x, projection.weights.stored)
-    return None if isinstance(dispatch(call), Plain) else call
+    return call, not isinstance(dispatch(call), Plain)

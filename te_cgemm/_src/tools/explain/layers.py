@@ -22,7 +22,7 @@ def rows_of(timeline: Timeline, plain: Timeline | None) -> list[Row]:
     alike: defaultdict[tuple[Any, ...], list[str]] = defaultdict(list)
     for name, total in totals.items():
         pattern = re.sub(r"\d+", "*", name)
-        alike[pattern, total["flops"], total["link_bytes"], *total["backends"]].append(name)
+        alike[pattern, total["flops"], total["own_bytes"], *total["backends"]].append(name)
     rows = []
     for (pattern, *_), names in alike.items():
         row: Row = {"name": pattern if len(names) > 1 else names[0], "count": len(names)}
@@ -37,7 +37,7 @@ def rows_of(timeline: Timeline, plain: Timeline | None) -> list[Row]:
 
 
 def has_whole_residual(timeline: Timeline, plain: Timeline) -> bool:
-    """Return whether the model keeps its residual whole along the sequence, which undoes most of what layers scatter."""
+    """Return whether the model keeps its residual whole along the sequence, and so gathers what the layers scatter."""
     forward = [transfer for transfer in timeline.transfers if transfer.phase == "forward"]
     written = [transfer for transfer in forward if transfer.layer.endswith(_SCATTER)]
     groups = [transfer.axes for transfer in written]
@@ -66,6 +66,8 @@ def _totals_by_layer(timeline: Timeline) -> dict[str, Row]:
     for transfer in timeline.transfers:
         row = rows[_row_name(transfer.layer)]
         row["link_bytes"] += transfer.bytes * transfer.repeats
+        if transfer.kind != "all-reduce":  # XLA merges those of different layers as it likes.
+            row["own_bytes"] += transfer.bytes * transfer.repeats
         row["link_seconds"] += transfer.seconds * transfer.repeats
         row["exposed_seconds"] += transfer.exposed_seconds * transfer.repeats
         if transfer.backend and transfer.backend not in row["backends"]:
@@ -78,4 +80,4 @@ def _row_name(layer: str) -> str:
 
 
 def _empty_row() -> Row:
-    return {"flops": 0, "link_bytes": 0, "link_seconds": 0.0, "exposed_seconds": 0.0, "backends": []}
+    return {"flops": 0, "link_bytes": 0, "own_bytes": 0, "link_seconds": 0.0, "exposed_seconds": 0.0, "backends": []}

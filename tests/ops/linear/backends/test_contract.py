@@ -76,7 +76,9 @@ def test_doctor_works_when_jax_does_not(jobs):
 def machine_with(jobs):
     """Runs a command where nvidia-smi shows these GPUs, and JAX claims to be recent and to have CUDA."""
 
-    def run(count, capability, link, *arguments):
+    def run(count, capability, link, *arguments, nccl="2.29.2"):
+        (package := jobs.folder / f"nvidia_nccl_cu13-{nccl}.dist-info").mkdir()
+        (package / "METADATA").write_text(f"Name: nvidia-nccl-cu13\nVersion: {nccl}\n")
         lines = {
             "-L": [f"GPU {i}: Test (UUID: GPU-{i})" for i in range(count)],
             "topo": [f"GPU{i} " + " ".join("X" if i == j else link for j in range(count)) for i in range(count)],
@@ -111,6 +113,11 @@ def machine_with(jobs):
 def test_doctor_says_how_to_get_to_the_fused_kernels(machine_with, machine, usable, advice):
     state = json.loads(machine_with(*machine, "doctor", "--json").stdout)["backends"]["fused"]
     assert (state["usable"], advice in state["reason"]) == (usable, True)
+
+
+def test_doctor_knows_that_the_fused_kernels_need_a_recent_nccl_across_processes(machine_with):
+    state = json.loads(machine_with(8, 9.0, "NV18", "doctor", "--json", nccl="2.27.7").stdout)["backends"]["fused"]
+    assert (state["usable"], "NCCL 2.29.2 or later, not 2.27.7" in state["reason"]) == (False, True)
 
 
 @pytest.mark.slow
