@@ -23,7 +23,8 @@ def run_on_eight_devices(jobs, script):
 def test_the_readmes_example_on_four_ranks(jobs):
     (jobs.folder / "example.py").write_text(script_of(ROOT / "README.md"))
     job = jobs.run(*CLI, "run", "-n", 4, "example.py")
-    assert (job.status, job.stdout.count("d_kernel")) == (0, 4), job.text
+    assert (job.status, job.stdout.count("'output'"), job.stdout.count("your baseline")) == (0, 4, 4), job.text
+    assert len(winners.read(jobs.folder / "winners.json")) == 2
 
 
 @pytest.mark.slow
@@ -36,7 +37,7 @@ def test_the_guides_changes_leave_the_result_as_it_was(jobs, number):
 def test_the_other_examples(jobs):
     pages = [
         ROOT / f"docs/{name}.md"
-        for name in ("layers", "large-codebase", "fp8", "transformer-engine", "training", "experts")
+        for name in ("layers", "large-codebase", "fp8", "transformer-engine", "training", "experts", "beyond-pretraining")
     ]
     run_on_eight_devices(jobs, "\n".join(map(script_of, pages)))
 

@@ -22,7 +22,7 @@ def before_and_after(diff):
     return f"""{script_of(GUIDE)}
 {before}
 before = y
-from te_cgemm._src.core.dispatch import recording_decisions
+from te_cgemm._src.core.decisions import recording_decisions
 with recording_decisions() as decisions:
     exec({after!r})
 assert len(decisions) >= 2 and abs(y - before).max() <= 1e-5 * abs(before).max()

@@ -164,4 +164,5 @@ def _low_rank(layer: Any, params: Params, op: CollectiveOp, prefix: str = "") ->
         return None
     down = params[f"{prefix}lora_a_kernel"]
     up = params[f"{prefix}lora_b_kernel"]
+    op = CollectiveOp.NONE if is_off() else op
     return LowRank(down, up, layer.low_rank_adaptation_alpha, op, layer.transpose_batch_sequence)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.core.collective_op import CollectiveOp
-from te_cgemm._src.core.dispatch import is_off
 from te_cgemm._src.core.layout import Layout, retype, sharding_for, typed_layout
 from te_cgemm._src.core.mesh import AnyMesh, roles_of, size_of
 
@@ -54,8 +53,7 @@ class LowRank:
         roles = roles_of(mesh)
         whole = roles.cp
         split = roles.cp + roles.tpsp
-        is_plain = self.op.is_none or is_off()
-        if is_plain or not set(split) <= set(mesh.auto_axes) or thin.shape[sequence_dim] % size_of(split, mesh):
+        if self.op.is_none or not set(split) <= set(mesh.auto_axes) or thin.shape[sequence_dim] % size_of(split, mesh):
             return thin
         before_and_after = (split, whole) if self.op.is_all_gather else (whole, split)
         for axes in before_and_after:

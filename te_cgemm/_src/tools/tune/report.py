@@ -53,7 +53,9 @@ def report_of(search: Search, answer: StepCandidate) -> Row:
 def _layer(site: Site, case: Row, answer: StepCandidate) -> Row:
     """Return a site's case, with what its first call runs on in the answer."""
     decisions = [decision for decision in answer.decisions if decision.call and decision.call.key == site.key]
-    ran = tuple(decision.configs for decision in decisions[: len(site.call.products)]) or site.everywhere(OFF)
+    ran = tuple(decision.configs for decision in decisions[: len(site.call.products)])
+    if not ran or turns_off((answer.choices or {}).get(site.key)):
+        ran = site.everywhere(OFF)
     about = {"name": site.title, "modules": list(site.layers), "call": json.loads(site.key), "choice": label(ran)}
     return case | about | choice_to_json(ran)
 

@@ -76,7 +76,7 @@ def _count_wrong_entries(variant: KernelVariant, device: jax.Device, interpret: 
         lhs = draw(_ROWS, _K)
         rhs = draw(len(groups), _K, variant.tile_n)
         products = [lhs[rows] @ matrix for rows, matrix in zip(groups, rhs, strict=True)]
-        expected = np.pad(np.concatenate(products), ((0, _ROWS - _BOUNDS[-1]), (0, 0)))
+        expected = np.pad(np.concatenate(products), ((0, _ROWS - int(_BOUNDS[-1])), (0, 0)))
         if variant.contracted == 2:
             rhs = rhs.mT
     else:
