@@ -12,8 +12,8 @@ MODELLED_ON = "0.12.1"  # The JAX of the published figures.
 LAUNCHERS = Path(".nox/launchers").resolve()
 
 
-def pytest(session: nox.Session, markers: str, *paths: str, env: dict[str, str] | None = None) -> None:
-    session.run("pytest", "-q", "-n", "2", "--durations=15", "-m", markers, *paths, *session.posargs, env=env)
+def pytest(session: nox.Session, markers: str, *args: str, env: dict[str, str] | None = None) -> None:
+    session.run("pytest", "-q", "-n", "2", "--durations=15", "-m", markers, *args, *session.posargs, env=env)
 
 
 def check_outside_the_clone(session: nox.Session) -> None:
@@ -55,8 +55,9 @@ def oldest(session: nox.Session) -> None:
     """Real launchers, the examples and the sweeps, on the oldest JAX. It needs Debian and root."""
     install_with_cuda_plugin(session, "0.10.2", ".[test,examples]", "mpi4py")
     session.run_install(".ci/install-launchers", str(LAUNCHERS))
-    markers = "slow or sweep or (h100 and every_jax and not fused) or jax(version='0.10.2')"
-    pytest(session, markers, env=exports_in(LAUNCHERS / "env"))
+    markers = "slow or sweep or (h100 and every_jax) or jax(version='0.10.2')"
+    too_new = "--ignore=tests/ops/linear/backends/fused"
+    pytest(session, markers, too_new, env=exports_in(LAUNCHERS / "env"))
 
 
 @nox.session(python="3.12", venv_params=["--seed"])

@@ -3,6 +3,7 @@ import pytest
 
 import te_cgemm as te
 
+pytestmark = pytest.mark.every_jax
 IS_RECENT = jax.__version_info__ >= (0, 11, 2)
 
 

@@ -1,7 +1,7 @@
 import pytest
 from layers import mlp_layer
 
-pytestmark = pytest.mark.ranks
+pytestmark = [pytest.mark.ranks, pytest.mark.every_jax]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ import te_cgemm as te
 from te_cgemm.recipe import DelayedScaling, Float8CurrentScaling, Format
 
 X, KERNEL = normal(0, (4, 8, 32)) * np.float32([1, 3, 9, 2])[:, None, None], normal(1, (32, 32), scale=0.2)
+pytestmark = pytest.mark.every_jax
 RECIPE = DelayedScaling(amax_history_len=4)
 each_op = pytest.mark.parametrize("op_set", [NONE, AG, RS], ids=["none", "all_gather", "reduce_scatter"])
 

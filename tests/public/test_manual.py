@@ -37,7 +37,15 @@ def test_the_guides_changes_leave_the_result_as_it_was(jobs, number):
 def test_the_other_examples(jobs):
     pages = [
         ROOT / f"docs/{name}.md"
-        for name in ("layers", "large-codebase", "fp8", "transformer-engine", "training", "experts", "beyond-pretraining")
+        for name in (
+            "layers",
+            "large-codebase",
+            "fp8",
+            "transformer-engine",
+            "training",
+            "experts",
+            "beyond-pretraining",
+        )
     ]
     run_on_eight_devices(jobs, "\n".join(map(script_of, pages)))
 

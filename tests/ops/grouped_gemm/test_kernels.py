@@ -19,6 +19,7 @@ def assert_no_race():
     assert not private("pallas.mosaic_gpu.interpret.gpu_callbacks:get_races")().races_found
 
 
+@pytest.mark.every_jax
 @pytest.mark.interpreter
 @pytest.mark.parametrize(
     "case",
@@ -36,6 +37,7 @@ def test_multiply(case):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("widths", [(256, 256), (72, 130)])
+@pytest.mark.every_jax
 def test_outer(widths):
     check_outer([[3, 0, 189, 64, 0], [0, 0, 70, 0, 9]], 300, *widths, "bfloat16", interpret=True)
     assert_no_race()
@@ -112,6 +114,7 @@ def explained(groups, dtype=jnp.bfloat16, **options):
 
 @pytest.mark.h100
 @pytest.mark.parametrize("recipe", [None, te.recipe.Float8CurrentScaling()], ids=["bfloat16", "fp8"])
+@pytest.mark.every_jax
 def test_all_three_products_compile_to_kernels_that_spill_and_serialize_nothing(monkeypatch, capfd, recipe):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     # Kernels that are alike are compiled only once in a process.

@@ -14,6 +14,7 @@ import te_cgemm as te
 from te_cgemm._src.ops.linear.elementwise import is_elementwise
 
 X, KERNEL, DIMS = normal(0, (4, 16, 32)), normal(1, (32, 64), scale=0.2), (((2,), (0,)), ((), ()))
+pytestmark = pytest.mark.every_jax
 GATHER = te.collective_dot_general(AG.forward)
 each_op = pytest.mark.parametrize("op_set", [NONE, *OP_SETS.values()], ids=["none", *OP_SETS])
 

@@ -2,9 +2,12 @@
 
 import jax
 import numpy as np
+import pytest
 from layers import AG, DP, LAST, TP, collectives_in, dense_layer, mesh_of, place, wrapped
 
 import te_cgemm as te
+
+pytestmark = pytest.mark.every_jax
 
 
 def test_contexts_entered_inside_the_loss_hold_in_the_backward_pass():

@@ -16,6 +16,7 @@ from mixtures import SMALL, assert_right, assert_same, favouring, mesh_with, ope
 import te_cgemm as te
 
 P, sweep = jax.P, pytest.mark.sweep
+pytestmark = pytest.mark.every_jax
 BLOCK = SMALL | {"intermediate_size": 24, "use_ffn_bias": True, "aux_loss_coeff": 5.0}
 RULES = (("embed", "fsdp"), ("mlp", "tensor_sequence"))
 

@@ -40,7 +40,11 @@ def test_an_mlp_in_float16_on_three_ranks_that_do_not_divide_the_sequence():
 
 @each_op
 @pytest.mark.parametrize(
-    "transform", [lambda f: mean_of_two_trips(jax.checkpoint(f)), second_of_two], ids=["scan_of_remat", "vmap"]
+    "transform",
+    [
+        pytest.param(lambda f: mean_of_two_trips(jax.checkpoint(f)), id="scan_of_remat", marks=pytest.mark.every_jax),
+        pytest.param(second_of_two, id="vmap"),
+    ],
 )
 def test_transformations(op_set, transform):
     FUSED.verify(wrapped(dense(op_set), transform), 1, 2)

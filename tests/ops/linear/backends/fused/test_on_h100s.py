@@ -107,7 +107,9 @@ def assert_lean(workload, ours):
     )
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.every_jax] if name == "llama_mlp" else []) for name in LAYERS]
+)
 def test_real_shapes_compile_cleanly_in_no_more_memory_and_leave_the_weights_where_they_are(name, assert_clean):
     kind, shapes, tpsp = LAYERS[name]
     workload = LinearWorkload(kind, shapes, "bfloat16", h100s(8 // tpsp, tpsp), True)
@@ -125,6 +127,7 @@ def across_processes(monkeypatch):
     return workload, compiled(workload)
 
 
+@pytest.mark.every_jax
 def test_with_a_process_for_each_gpu_the_kernels_get_memory_that_their_peers_can_map(across_processes):
     calls = [line for line in across_processes[1].as_text().splitlines() if '"mosaic_gpu_v2"' in line]
     assert [bool(re.search(r"s32\[\d+\]{0:S\(\d\)}\) custom-call", line)) for line in calls] == [True] * 2
@@ -151,6 +154,7 @@ def test_every_tuning_compiles_cleanly(tuning, assert_clean):
 
 
 @pytest.mark.parametrize("kind", OP_SETS)
+@pytest.mark.every_jax
 def test_fp8_compiles_cleanly_and_multiplies_fp8(kind, assert_clean):
     shapes = UNEVEN if kind == "all_gather" else Shapes(29568, 4544, 1, 3000)
     with te.autocast(True, te.recipe.Float8CurrentScaling()):
@@ -161,6 +165,7 @@ def test_fp8_compiles_cleanly_and_multiplies_fp8(kind, assert_clean):
     assert re.findall(r'custom_call_target="(__cublas[^"]*)"', text) == ["__cublas$lt$matmul$f8"]
 
 
+@pytest.mark.every_jax
 def test_a_signal_follows_its_data_at_system_scope_and_every_wait_can_end(monkeypatch, capfd):
     """The interpreter completes each copy at once, so only the instructions can show this."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
