@@ -51,7 +51,7 @@ def test_the_choice_follows_the_device():
 
 @pytest.mark.parametrize("kind", ["NVIDIA L40S", "NVIDIA GH200 480GB", f"{H100} MIG 3g.40gb", "AMD Instinct MI300X"])
 def test_an_unknown_device_is_left_to_xla_and_told_how_to_measure(kind):
-    with pytest.warns(UserWarning, match=f"no model of {kind}.*te-cgemm bench --save FILE.*TE_CGEMM_WINNERS"):
+    with pytest.warns(UserWarning, match=f"no model of {kind}.*te_cgemm.tune.*TE_CGEMM_WINNERS"):
         decision, program = traced_on(kind)
     assert (decision.forward, decision.backward, "shard_map" in program) == ("xla", "xla", False)
 

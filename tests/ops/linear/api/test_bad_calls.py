@@ -85,7 +85,7 @@ BAD_CALLS = {
     r"beta is given.*beta=None": lambda: mlp(beta=zeros(16)),
     r"norm_type='batchnorm'": lambda: mlp(norm_type="batchnorm"),
     r"ALL_GATHER or NONE first": lambda: mlp(collective_op_sets=(RS, AG)),
-    r"use_backend\('rnig'\).*auto, pipeline, ring": lambda: under(te.use_backend("rnig")),
+    r"use_backend\('rnig'\).*auto, off, pipeline, ring": lambda: under(te.use_backend("rnig")),
 }
 
 
