@@ -31,6 +31,7 @@ from ._src.hardware.stand_ins import h100_devices as h100_devices
 from ._src.launch.join import initialize as initialize
 from ._src.ops.cross_entropy.api import linear_cross_entropy as linear_cross_entropy
 from ._src.ops.grouped_gemm.api import grouped_dense as grouped_dense
+from ._src.ops.interleave.api import interleave as interleave
 from ._src.ops.linear.api.dense import dense as dense
 from ._src.ops.linear.api.dense import gemm as gemm
 from ._src.ops.linear.api.einsum import CollectiveEinsum as CollectiveEinsum

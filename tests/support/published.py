@@ -18,6 +18,7 @@ from te_cgemm._src.ops.linear.workload import FEATURE_SHARDED, SEQ_SHARDED, Line
 from te_cgemm._src.tools.built_in import explain_request
 from te_cgemm._src.tools.request import SpeedRequest
 
+EP = "expert"
 QWEN2_72B = Shapes(8192, 29568, 4, 4096, heads=64, kv_heads=8, gated=True)
 CURRENT, DELAYED = te.recipe.Float8CurrentScaling(), te.recipe.DelayedScaling()
 
@@ -62,6 +63,61 @@ def hooked_mlp(shares, backward):
     operands = typed(mesh, (1, 8192, 8192), DP, TP), up, up, typed(mesh, (28672, 8192), TP)
     step = jax.jit(both, out_shardings=tuple(operand.sharding for operand in operands)) if backward else mlp
     return te.explain(step, *operands, compiler_options=te.compiler_options()).to_json()
+
+
+def projections(wrap, backward, sequences=2, sequence=4096, layers=3):
+    """Return a step through the projections of Llama-3-70B's layers, with hooks and no attention, and its operands."""
+    gather, scatter = (te.collective_einsum(op_set.forward) for op_set in (AG, RS))
+    mesh = h100s(1, 8)
+
+    def stack(x, weights):
+        for qkv, out, up, down in weights:
+            x += scatter("bsnd,ndh->bsh", jnp.tanh(gather("bsh,hnd->bsnd", x, qkv)[..., :1024]), out)
+            gate, linear = jnp.unstack(gather("bsh,hcf->bscf", x, up), axis=2)
+            x += scatter("bsf,fh->bsh", jax.nn.silu(gate) * linear, down)
+            x = jax.lax.with_sharding_constraint(x, jax.P(DP, TP))
+        return x
+
+    def both(*operands):
+        y, pull_back = jax.vjp(wrap(stack), *operands)
+        return pull_back(jnp.tanh(y))
+
+    shapes = ((8192, 8, 1280), None, TP), ((8, 1024, 8192), TP), ((8192, 2, 28672), None, None, TP), ((28672, 8192), TP)
+    operands = typed(mesh, (sequences, sequence, 8192), DP, TP), [[typed(mesh, *shape) for shape in shapes]] * layers
+    shardings = jax.tree.map(lambda operand: operand.sharding, operands)
+    return jax.jit(both, out_shardings=shardings) if backward else jax.jit(wrap(stack)), *operands
+
+
+def interleaved_projections(backward):
+    return te.explain(*projections(te.interleave, backward), compiler_options=te.compiler_options()).to_json()
+
+
+def deepseek_layers(wrap, ep, sequence):
+    """Two of DeepSeek-V3's layers, with two sequences for each GPU. Its attention has heads of 128 throughout."""
+    mesh = te.make_mesh(1, 1, ep=ep, devices=te.h100_devices(ep))
+    options = PRESETS["deepseek-v3"].router._asdict()
+    fused = partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
+    attend = jax.shard_map(fused, mesh=mesh, in_specs=jax.P(EP), out_specs=jax.P(EP), check_vma=False)
+
+    def stack(x, layers):
+        for (q_down, q_up, kv_down, kv_up, out), mixture in layers:
+            queries = jnp.tensordot(x @ q_down, q_up, 1)
+            keys, values = (jnp.tensordot(x @ kv_down, up, 1) for up in kv_up)
+            x += jnp.tensordot(attend(queries, keys, values), out, 2)
+            x += te.moe(x, *mixture, **options)[0]
+        return x
+
+    def both(*operands):
+        y, pull_back = jax.vjp(wrap(stack), *operands)
+        return pull_back(jnp.tanh(y))
+
+    whole = partial(typed, mesh)
+    heads = whole((512, 128, 128))
+    attention = whole((7168, 1536)), whole((1536, 128, 128)), whole((7168, 512)), [heads] * 2, whole((128, 128, 7168))
+    mixture = whole((7168, 256)), typed(mesh, (256, 7168, 4096), EP), typed(mesh, (256, 2048, 7168), EP)
+    operands = typed(mesh, (2 * ep, sequence, 7168), EP), [(attention, mixture)] * 2
+    step = jax.jit(both, out_shardings=jax.tree.map(lambda operand: operand.sharding, operands))
+    return te.explain(step, *operands, compiler_options=te.compiler_options(), tune_plain=False).to_json()
 
 
 def loss(tpsp, hidden, reduction):

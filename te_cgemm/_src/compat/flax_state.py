@@ -38,9 +38,9 @@ class Watcher:
             root = self._linen_module.scope.root
             for kind, count in self._linen_module._state.autoname_cursor.items():
                 yield ("name", kind), f"the numbering of unnamed {kind} modules", [count]
-            for path, count in _flattened(root.rng_counters):
+            for path, count in flattened(root.rng_counters):
                 yield ("keys", path), f"the stream of keys {path[-1]!r}", [count] if count else []
-            for path, value in _flattened(root.variables()):
+            for path, value in flattened(root.variables()):
                 yield ("variable", path), f"the variable {'/'.join(map(str, path))}", [value]
         for node in self._nnx_objects:
             nnx = sys.modules["flax.nnx"]
@@ -53,10 +53,10 @@ def _is_same(before: Any, after: Any) -> bool:
     return before == after if isinstance(before, int) and isinstance(after, int) else before is after
 
 
-def _flattened(tree: Mapping[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def flattened(tree: Mapping[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
     for key, value in tree.items():
         if isinstance(value, dict):  # A collection that is frozen cannot change.
-            yield from _flattened(value, (*path, key))
+            yield from flattened(value, (*path, key))
         else:
             yield (*path, key), value
 

@@ -20,6 +20,7 @@ choices = jax.make_user_context(())  # Pairs of a call's key and its choice, fro
 winners = jax.make_user_context(())  # Such pairs from `use_winners`, which come before those of a file.
 decision_log = jax.make_user_context(None)
 collectives_off = jax.make_user_context(False)  # It is set for the baseline that `explain` compares with.
+interleaved = jax.make_user_context(False)  # It is set while `interleave` traces a function that will run in halves.
 
 environment.follow_compiled_in(jax.make_user_context(None).set_global)
 
@@ -64,7 +65,8 @@ class MeshResource:
 
 def current_settings() -> Callable[[], AbstractContextManager[None]]:
     """Return a block that brings back what the user's own blocks have set now."""
-    saved = [(setting, setting.value) for setting in (mesh_resource, recipe, backend, choices, winners)]
+    settings = mesh_resource, recipe, backend, choices, winners, interleaved
+    saved = [(setting, setting.value) for setting in settings]
 
     @contextmanager
     def restored() -> Iterator[None]:

@@ -85,6 +85,11 @@ class Call(abc.ABC):
         return None
 
     @property
+    def can_take_turns(self) -> bool:
+        """Whether it has transfers that `interleave` can hide, if it runs on the backend "xla"."""
+        return False
+
+    @property
     def plain_obstacle(self) -> str:
         """Why it cannot run as plain JAX operations, if it cannot."""
         return obstacle_to_xla()

@@ -6,8 +6,9 @@ The first of these that applies decides:
 2. A choice that `use_choices` gives for the call's key.
 3. A backend that is forced by name, if the op has it.
 4. The call's fallback, if its plan would waste work. A forced backend never falls back.
-5. A winner, from `use_winners` or else from the saved ones.
-6. The op's own proposal, which for a GPU comes from the cost model.
+5. An enclosing `interleave`, whose halves take whole collectives.
+6. A winner, from `use_winners` or else from the saved ones.
+7. The op's own proposal, which for a GPU comes from the cost model.
 """
 
 import enum
@@ -35,6 +36,7 @@ from te_cgemm._src.core.choice import (
 from te_cgemm._src.core.decisions import record
 
 ASKED_BY_NAME = "asked for by name"
+_INTERLEAVED = "under interleave, the other half of the batch hides whole collectives"
 _ONLY_AUTO = f'Only the backend "{AUTO}" leaves such a call to XLA.'
 
 
@@ -77,7 +79,7 @@ def use_winners(choices: Mapping[str, Choice]) -> Iterator[None]:
 
 def is_off() -> bool:
     """Return whether a dense layer that is called here needs no plan, because it is turned off and can be."""
-    return _forced_name() == OFF and not obstacle_to_xla()
+    return forced_name() == OFF and not obstacle_to_xla()
 
 
 def dispatch(call: Call) -> Choice | Plain:
@@ -126,6 +128,8 @@ def leave_to_xla(reason: FallbackReason, products: Sequence[Product], tokens: tu
 
 def automatic(call: Call) -> Proposal:
     """Return what `auto` takes for the call, without recording it."""
+    if contexts.interleaved.value and call.can_take_turns:
+        return Proposal(everywhere(PLAIN, len(call.products)), _INTERLEAVED)
     saved = _winner(call)
     refused = refusals_of(call, saved, forced=False) if saved and not turns_off(saved) else ""
     if saved and not refused:
@@ -148,7 +152,7 @@ def refusals_of(call: Call, choice: Choice, forced: bool) -> str:
 
 
 def _wants_plain() -> bool:
-    return contexts.collectives_off.value or _forced_name() == OFF
+    return contexts.collectives_off.value or forced_name() == OFF
 
 
 def _merged(pairs: Sequence[tuple[str, Choice]], choices: Mapping[str, Choice]) -> tuple[tuple[str, Choice], ...]:
@@ -172,7 +176,7 @@ def _tuned_choice(call: Call) -> Choice | None:
 def _forced_choice(call: Call) -> Choice | None:
     op = call.op
     if op.variable is None:
-        name = PLAIN if _wants_plain() else _forced_name()
+        name = PLAIN if _wants_plain() else forced_name()
     else:
         name = op.variable.read() or AUTO
         if name not in (AUTO, *op.backends):
@@ -180,7 +184,7 @@ def _forced_choice(call: Call) -> Choice | None:
     return everywhere(name, len(call.products)) if name in op.backends else None
 
 
-def _forced_name() -> str:
+def forced_name() -> str:
     if contexts.backend.value:
         return contexts.backend.value
     name = Variable.BACKEND.read() or AUTO
@@ -204,7 +208,7 @@ def _as_asked(call: Call, choice: Choice) -> Proposal:
 
 def _obstacle(plain_obstacle: str) -> str:
     """Return why a call may not fall back on XLA, if it may not."""
-    return plain_obstacle or ("" if _forced_name() == AUTO else _ONLY_AUTO)
+    return plain_obstacle or ("" if forced_name() == AUTO else _ONLY_AUTO)
 
 
 def _report_fallback(

@@ -44,6 +44,7 @@ class Op:
     backends: Collection[str]
     variable: Variable | None = None  # If it has one, that variable forces its backends, and `use_backend` does not.
     layers: tuple[LayerName, ...] = ()
+    encloses_calls = False  # If it does, only a user's whole step can show whether it pays.
     recipes: tuple[str, ...] = ()  # The FP8 recipes that its layers take.
     sizing: Sizing = Sizing()
 

@@ -48,6 +48,10 @@ class LinearCall(Call):
         fallback = fallback_reason(plan)
         return LinearCall(plan.mesh, plan.tokens.shape, products, plan, may_be_plain, is_hook, fallback=fallback)
 
+    @property
+    def can_take_turns(self) -> bool:
+        return self.plan.group.size > 1
+
     def describe(self) -> dict[str, Any]:
         plan = self.plan
         products = [

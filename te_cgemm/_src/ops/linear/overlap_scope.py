@@ -18,6 +18,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from te_cgemm._src.compat import vmaps
 from te_cgemm._src.compat.variance import vary_over
+from te_cgemm._src.config import contexts
 from te_cgemm._src.core.layout import reduced_axes
 from te_cgemm._src.core.mesh import AnyMesh, Axes
 
@@ -65,7 +66,9 @@ def current_scope() -> OverlapScope | None:
 def admits(operands: Any, mesh: AnyMesh, token_axes: Axes) -> bool:
     """Return whether a call joins the current scope. Its operands must vary over the mesh just as the token does."""
     scope = current_scope()
-    if scope is None or mesh.manual_axes or vmaps.mapped_axes() or scope.token_axes not in (None, token_axes):
+    if scope is None or contexts.interleaved.value:
+        return False
+    if mesh.manual_axes or vmaps.mapped_axes() or scope.token_axes not in (None, token_axes):
         return False
     return all(reduced_axes(operand) <= set(token_axes) for operand in jax.tree.leaves(operands))
 

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import jax
@@ -178,7 +179,9 @@ def moe(
             headroom=float(headroom),
         )
 
-        config = dispatch_to_backend(MoeCall.of(plan, in_fp8))
+        call = MoeCall.of(plan, in_fp8)
+        config = dispatch_to_backend(call)
+        plan = replace(plan, in_halves=contexts.interleaved.value and call.can_take_turns and pieces_of(config) == 1)
         local_wi_shape = (plan.local_experts, plan.hidden, 2 * plan.ffn)
         gemms = GroupedGemms.for_call(plan.assignments, local_wi_shape, x.dtype, None, in_fp8)
         buffers = plan.buffers(pieces_of(config))

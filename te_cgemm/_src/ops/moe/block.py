@@ -1,5 +1,6 @@
 """The whole MoE block on every device of a plan: the router, the experts, and the sums over the batch."""
 
+import functools
 import itertools
 from functools import partial
 from typing import Any, NamedTuple
@@ -74,8 +75,14 @@ def _on_device(
         chosen = router.choose(logits, expert_bias)
         # Pieces that remat has saved fit only the choice that made them, and a near-tie could fall otherwise again.
         chosen = with_checkpoint_names(chosen, tuple(itertools.chain(*experts.checkpoint_names)))
-        queues, requested = Queues.of(chosen, is_real, router.experts, plan.capacity, collectives)
-        routing_weights = jnp.where(queues.position < 0, 0, router.weigh(logits, chosen))
+        exchanges = [
+            Queues.of(*tokens, router.experts, plan.capacity, collectives)
+            for tokens in zip(plan.by_exchange(chosen), plan.by_exchange(is_real), strict=True)
+        ]
+        queues = [own for own, _ in exchanges]
+        requested = functools.reduce(jnp.add, [counts for _, counts in exchanges])
+        is_dropped = jnp.concatenate([own.position for own in queues]) < 0
+        routing_weights = jnp.where(is_dropped, 0, router.weigh(logits, chosen))
 
     wi = varying(parameters.wi, x.dtype)
     wo = varying(parameters.wo, x.dtype)

@@ -34,6 +34,12 @@ class MoeCall(Call):
     def plain_obstacle(self) -> str:
         return "XLA cannot route tokens by itself."
 
+    @property
+    def can_take_turns(self) -> bool:
+        """A capacity rules that out, because it drops tokens by their place among all of a device's."""
+        plan = self.plan
+        return plan.group.size > 1 and plan.capacity is None and plan.local_token_shape[0] > 1
+
     def describe(self) -> dict[str, Any]:
         plan = self.plan
         product = {

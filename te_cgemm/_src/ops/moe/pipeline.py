@@ -49,8 +49,8 @@ class ExpertOperands(NamedTuple):
 
     x: Any  # An array, or an `ScaledOperand` where it is saved for the backward pass.
     routing_weights: jax.Array  # [tokens, k], one for each assignment.
-    wi: jax.Array
-    wo: jax.Array
+    wi: Any
+    wo: Any
     bias: jax.Array | None
 
 
@@ -99,8 +99,8 @@ class ExpertPipeline:
         y, _, _ = self._combine([saved.hidden for saved in residuals], down_gemm, self.routing_weights)
         return y
 
-    def gradients(self, residuals: list[PieceResiduals], dy: ScaledOperand) -> ExpertOperands:
-        """Return the gradient of every operand.
+    def gradients(self, residuals: list[PieceResiduals], dy: ScaledOperand, with_wgrads: bool = True) -> ExpertOperands:
+        """Return the gradient of every operand. Without wgrads, `wi` and `wo` get the terms that `wgrad` takes.
 
         dy is dispatched unweighted, so the gradient of a routing weight needs none of the forward results.
         """
@@ -122,13 +122,17 @@ class ExpertPipeline:
         def up_dgrad(piece: int, d_hidden: jax.Array) -> jax.Array:
             return self._multiply(piece, quantize_rows(self.up_quantizers.dgrad, d_hidden), self.wi, _DGRAD_DIM)
 
-        def up_wgrad(d_hidden: Sequence[jax.Array]) -> jax.Array:
+        def wgrad(inputs: Sequence[ScaledOperand], cotangents: Sequence[ScaledOperand]) -> Any:
+            terms = list(zip(inputs, cotangents, [window.bounds for window in self.windows], strict=True))
+            return self.wgrad(terms) if with_wgrads else terms
+
+        def up_wgrad(d_hidden: Sequence[jax.Array]) -> Any:
             inputs = [self.x._replace(values=saved.x) for saved in residuals]
-            return self._wgrad(inputs, [ScaledOperand(rows) for rows in d_hidden])
+            return wgrad(inputs, [ScaledOperand(rows) for rows in d_hidden])
 
         results, _ = self._dispatch(dy.values, down_dgrad)
         dy_rows, weighted, d_hidden, d_slot_weights = zip(*results, strict=True)  # Each has an entry for every piece.
-        d_wo = self._wgrad([ScaledOperand(rows) for rows in weighted], [dy._replace(values=rows) for rows in dy_rows])
+        d_wo = wgrad([ScaledOperand(rows) for rows in weighted], [dy._replace(values=rows) for rows in dy_rows])
         d_wo, d_hidden = self._fence((d_wo, d_hidden))
 
         ones = jnp.ones_like(self.routing_weights)  # d_hidden is weighted already.
@@ -145,6 +149,10 @@ class ExpertPipeline:
             return ExpertOperands(dx, _sum(d_weight_terms), d_wi, d_wo, None)
         d_bias_terms = [bias_gradient(rows, window.bounds) for window, rows in zip(self.windows, d_hidden, strict=True)]
         return ExpertOperands(dx, _sum(d_weight_terms), d_wi, d_wo, _sum(d_bias_terms))
+
+    def wgrad(self, terms: Sequence[tuple[ScaledOperand, ScaledOperand, jax.Array]]) -> jax.Array:
+        """Return the wgrad of several pieces together, from one grouped GEMM. A term is (inputs, cotangent, bounds)."""
+        return self.gemms.outer(terms, self.dtype, self.load.times(len(terms)))
 
     def _dispatch(
         self, tokens: jax.Array, compute: Callable[[int, jax.Array], Tree], trailing: jax.Array | None = None
@@ -225,12 +233,6 @@ class ExpertPipeline:
 
     def _multiply(self, piece: int, rows: ScaledOperand, weights: ScaledOperand, contracted: int) -> jax.Array:
         return self.gemms.multiply(rows, weights, self.windows[piece].bounds, contracted, self.dtype, self.load)
-
-    def _wgrad(self, inputs: Sequence[ScaledOperand], cotangents: Sequence[ScaledOperand]) -> jax.Array:
-        """Return the wgrad of all pieces together, from one grouped GEMM."""
-        bounds = [window.bounds for window in self.windows]
-        terms = list(zip(inputs, cotangents, bounds, strict=True))
-        return self.gemms.outer(terms, self.dtype, self.load.times(len(terms)))
 
     def _all_to_all(self, slots: jax.Array | None) -> jax.Array | None:
         if slots is None:

@@ -5,8 +5,10 @@ import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from te_cgemm._src.core.halves import sequences_in_halves
 from te_cgemm._src.core.layout import Layout, applied_axes, axes_in, dividing, only, without
 from te_cgemm._src.core.mesh import AnyMesh, Axes, Roles, roles_of, size_of
 from te_cgemm._src.core.plan import TokenPlan, Tokens, group_over
@@ -51,11 +53,27 @@ class ExpertPlan(TokenPlan):
     dtype: np.dtype
     capacity: int | None
     headroom: float
+    in_halves: bool = False  # Under `interleave`, each half of a device's sequences makes an exchange of its own.
+
+    @property
+    def local_token_shape(self) -> tuple[int, ...]:
+        dims = zip(self.tokens.shape, self.tokens.layout, strict=True)
+        return tuple(math.ceil(length / self.parts(axes)) for length, axes in dims)
+
+    @property
+    def exchanges(self) -> tuple[int, ...]:
+        """The number of a device's tokens in each exchange."""
+        sequences, *others = self.local_token_shape
+        counts = sequences_in_halves(sequences) if self.in_halves else (sequences,)
+        return tuple(count * math.prod(others) for count in counts)
 
     @property
     def local_tokens(self) -> int:
-        dims = zip(self.tokens.shape, self.tokens.layout, strict=True)
-        return math.prod(math.ceil(length / self.parts(axes)) for length, axes in dims)
+        """The most tokens that a device has in one exchange."""
+        return max(self.exchanges)
+
+    def by_exchange(self, rows: jax.Array) -> list[jax.Array]:
+        return list(jax.lax.split(rows, self.exchanges)) if self.in_halves else [rows]
 
     @property
     def local_experts(self) -> int:

@@ -4,11 +4,11 @@ The pieces have room for routing that is nearly even. What is left of any queue 
 another, which keep nothing for the backward pass. So no token is dropped, and memory does not depend on the routing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -60,9 +60,11 @@ class Experts:
 
 
 class ExpertResiduals(NamedTuple):
-    queues: Queues
+    """The lists have an entry for each of the plan's exchanges."""
+
+    queues: list[Queues]
     operands: ExpertOperands
-    pieces: list[PieceResiduals]
+    pieces: list[list[PieceResiduals]]
 
 
 def load_of(plan: ExpertPlan, pieces: int) -> Load:
@@ -81,31 +83,30 @@ def with_checkpoint_names(value: jax.Array, names: tuple[str, ...]) -> jax.Array
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def run_experts(experts: Experts, queues: Queues, operands: ExpertOperands) -> jax.Array:
+def run_experts(experts: Experts, queues: list[Queues], operands: ExpertOperands) -> jax.Array:
     """Return [tokens, hidden], the weighted sum of the results of each token's experts."""
     y, _ = _forward(experts, queues, operands)
     return y
 
 
-def _forward(experts: Experts, queues: Queues, operands: ExpertOperands) -> tuple[jax.Array, ExpertResiduals]:
+def _forward(experts: Experts, queues: list[Queues], operands: ExpertOperands) -> tuple[jax.Array, ExpertResiduals]:
     names = experts.checkpoint_names
+
+    def named(piece: PieceResiduals) -> PieceResiduals:
+        return PieceResiduals._make(map(with_checkpoint_names, piece, (names.dispatched, names.hidden, names.dispatched)))
 
     def one_round(pipeline: ExpertPipeline) -> jax.Array:
         return pipeline.down(pipeline.up())
 
     with experts.scope("forward"):
         x = quantize_rows(experts.up_quantizers.x, operands.x, travels=True)
-        pipeline = _make_pipeline(experts, queues, operands, x)
-        pieces = [
-            PieceResiduals(
-                with_checkpoint_names(piece.x, names.dispatched),
-                with_checkpoint_names(piece.hidden, names.hidden),
-                with_checkpoint_names(piece.routing_weights, names.dispatched),
-            )
-            for piece in pipeline.up()
-        ]
-        y = _add_overflow_rounds(experts, queues, pipeline, pipeline.down(pieces), one_round)
-        return y.astype(operands.x.dtype), ExpertResiduals(queues, operands._replace(x=x), pieces)
+        pieces = []
+        results = []
+        for own, pipeline in zip(queues, _make_pipelines(experts, queues, operands, x), strict=True):
+            pieces.append(list(map(named, pipeline.up())))
+            results.append(_add_overflow_rounds(experts, own, pipeline, pipeline.down(pieces[-1]), one_round))
+        y = jnp.concatenate(results).astype(operands.x.dtype)
+        return y, ExpertResiduals(queues, operands._replace(x=x), pieces)
 
 
 def _backward(experts: Experts, residuals: ExpertResiduals, cotangent: jax.Array) -> tuple[None, ExpertOperands]:
@@ -115,13 +116,11 @@ def _backward(experts: Experts, residuals: ExpertResiduals, cotangent: jax.Array
         if plan.fsdp_dims(plan.wi_layout) or plan.fsdp_dims(plan.wo_layout):
             # Tied to the cotangent, the weights are gathered again. Otherwise XLA would keep the forward gathers.
             operands = operands._replace(wi=after(operands.wi, cotangent), wo=after(operands.wo, cotangent))
-        pipeline = _make_pipeline(experts, queues, operands, operands.x)
+        pipelines = _make_pipelines(experts, queues, operands, operands.x)
         dy = quantize_rows(experts.down_quantizers.dgrad, cotangent, travels=True)
-
-        def one_round(pipeline: ExpertPipeline) -> ExpertOperands:
-            return pipeline.gradients(pipeline.up(), dy)
-
-        grads = _add_overflow_rounds(experts, queues, pipeline, pipeline.gradients(pieces, dy), one_round)
+        cotangents = [dy._replace(values=rows) for rows in plan.by_exchange(dy.values)]
+        exchanges = list(map(_Exchange._make, zip(queues, pipelines, pieces, cotangents, strict=True)))
+        grads = _gradients_in_halves(experts, exchanges) if plan.in_halves else _gradients(experts, *exchanges)
         d_wi = _scatter_over_fsdp(plan, plan.wi_layout, grads.wi)
         d_wo = _scatter_over_fsdp(plan, plan.wo_layout, grads.wo)
         return None, grads._replace(x=grads.x.astype(cotangent.dtype), wi=d_wi, wo=d_wo)
@@ -130,26 +129,70 @@ def _backward(experts: Experts, residuals: ExpertResiduals, cotangent: jax.Array
 run_experts.defvjp(_forward, _backward)
 
 
-def _make_pipeline(experts: Experts, queues: Queues, operands: ExpertOperands, x: ScaledOperand) -> ExpertPipeline:
+class _Exchange(NamedTuple):
+    """What the backward pass has of one exchange."""
+
+    queues: Queues
+    pipeline: ExpertPipeline
+    pieces: list[PieceResiduals]
+    dy: ScaledOperand
+
+
+def _gradients(experts: Experts, exchange: _Exchange) -> ExpertOperands:
+    queues, pipeline, pieces, dy = exchange
+    grads = pipeline.gradients(pieces, dy)
+    return _add_overflow_rounds(experts, queues, pipeline, grads, lambda more: more.gradients(more.up(), dy))
+
+
+def _gradients_in_halves(experts: Experts, halves: Sequence[_Exchange]) -> ExpertOperands:
+    """Both halves share each wgrad's GEMM, because a second copy of the experts' gradients would not fit.
+
+    No half's tokens may wait for that GEMM, so the overflow rounds run twice: for the tokens, and for the weights.
+    """
+
+    def round_for_tokens(dy: ScaledOperand, more: ExpertPipeline) -> Any:
+        return more.gradients(more.up(), dy, with_wgrads=False)[:2]
+
+    def round_for_weights(dy: ScaledOperand, more: ExpertPipeline) -> Any:
+        return more.gradients(more.up(), dy)[2:]
+
+    first, second = grads = [half.pipeline.gradients(half.pieces, half.dy, with_wgrads=False) for half in halves]
+    wgrad = halves[0].pipeline.wgrad
+    of_weights = wgrad(first.wi + second.wi), wgrad(first.wo + second.wo), jax.tree.map(jnp.add, first.bias, second.bias)
+    of_tokens = []
+    for (queues, pipeline, _, dy), own in zip(halves, grads, strict=True):
+        of_tokens.append(_add_overflow_rounds(experts, queues, pipeline, own[:2], partial(round_for_tokens, dy)))
+        of_weights = _add_overflow_rounds(experts, queues, pipeline, of_weights, partial(round_for_weights, dy))
+    dx, d_routing_weights = map(jnp.concatenate, zip(*of_tokens, strict=True))
+    return ExpertOperands(dx, d_routing_weights, *of_weights)
+
+
+def _make_pipelines(
+    experts: Experts, queues: Sequence[Queues], operands: ExpertOperands, x: ScaledOperand
+) -> list[ExpertPipeline]:
     plan = experts.plan
     pieces, piece_rows, _ = experts.buffers
     wi = quantize_weights(experts.up_quantizers.kernel, _gather_over_fsdp(plan, plan.wi_layout, operands.wi))
     wo = quantize_weights(experts.down_quantizers.kernel, _gather_over_fsdp(plan, plan.wo_layout, operands.wo))
-    return ExpertPipeline(
-        collectives=experts.collectives,
-        gemms=experts.gemms,
-        activation=experts.activation,
-        up_quantizers=experts.up_quantizers,
-        down_quantizers=experts.down_quantizers,
-        dtype=plan.dtype,
-        load=load_of(plan, pieces),
-        x=x,
-        routing_weights=operands.routing_weights,
-        wi=wi,
-        wo=wo,
-        bias=operands.bias,
-        windows=queues.in_pieces(pieces, piece_rows, plan.row_unit(piece_rows)),
-    )
+    exchanges = zip(queues, plan.by_exchange(x.values), plan.by_exchange(operands.routing_weights), strict=True)
+    return [
+        ExpertPipeline(
+            collectives=experts.collectives,
+            gemms=experts.gemms,
+            activation=experts.activation,
+            up_quantizers=experts.up_quantizers,
+            down_quantizers=experts.down_quantizers,
+            dtype=plan.dtype,
+            load=load_of(plan, pieces),
+            x=x._replace(values=rows),
+            routing_weights=routing_weights,
+            wi=wi,
+            wo=wo,
+            bias=operands.bias,
+            windows=own.in_pieces(pieces, piece_rows, plan.row_unit(piece_rows)),
+        )
+        for own, rows, routing_weights in exchanges
+    ]
 
 
 def _add_overflow_rounds(

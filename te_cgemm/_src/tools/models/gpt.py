@@ -16,6 +16,7 @@ from te_cgemm._src.core.remat import te_gemms_saveable
 from te_cgemm._src.core.workload.shapes import Shapes
 from te_cgemm._src.fp8.sets import NVTE_FP8_COLLECTION_NAME
 from te_cgemm._src.ops.cross_entropy.api import linear_cross_entropy
+from te_cgemm._src.ops.interleave.api import interleave
 from te_cgemm._src.ops.linear.api.dense import dense
 from te_cgemm._src.ops.linear.api.norm import normalize
 from te_cgemm._src.tools.models.attention import causal_attention
@@ -165,7 +166,7 @@ class Gpt(nn.Module):
             length=shapes.layers,
             metadata_params={nn.PARTITION_NAME: None},
         )
-        x, _ = blocks(shapes, self.collective, name="blocks")(x, None)
+        x, _ = interleave(blocks(shapes, self.collective, name="blocks"))(x, None)
         gamma = param("scale", nn.initializers.ones, (shapes.hidden,))
         beta = None if shapes.gated else param("ln_bias", nn.initializers.zeros, (shapes.hidden,))
         return normalize(x, gamma, beta, shapes.norm_type, False, EPSILON), table.T

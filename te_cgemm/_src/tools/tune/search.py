@@ -12,7 +12,8 @@ import jax
 
 from te_cgemm._src.config.errors import UsageError
 from te_cgemm._src.config.xla import options_worth_timing
-from te_cgemm._src.core.choice import AUTO, LEFT_TO_XLA, OFF, Choice
+from te_cgemm._src.core.choice import AUTO, LEFT_TO_XLA, OFF, PLAIN, Choice
+from te_cgemm._src.core.decisions import Decision
 from te_cgemm._src.hardware.exchange import all_gather
 from te_cgemm._src.tools.explain.function import mesh_of
 from te_cgemm._src.tools.tune import arguments, summaries
@@ -24,6 +25,7 @@ from te_cgemm._src.tools.tune.timing import FEWEST_ROUNDS, Deadline, Gain
 
 BASELINE = "baseline"
 _TUNED = "tuned"
+_INTERLEAVED = "tuned and interleaved"
 _MOST_SHOWN = 3  # Of the results of a whole step that differ.
 
 
@@ -80,12 +82,11 @@ class Search:
     def _find_sites(self) -> bool:
         """Trace the step, and return whether it has a backward pass."""
         self._say("tracing the step")
-        try:
-            with warnings.catch_warnings(action="ignore"):  # Saved winners are being replaced, so they need not match.
-                lowered, decisions = attempt("The step cannot be traced", lambda: self.whole.lower(self._step, {}))
-        except CandidateError as error:
-            raise error.__cause__ or error from None
+        lowered, decisions = self._trace({})
         self.sites = sites_of(decisions)
+        if enclosing := self._enclosing(OFF):  # They overrule the calls inside, which need winners without them.
+            lowered, decisions = self._trace(enclosing)
+            self.sites = sites_of(decisions)
         keys = all_gather("timing", [site.key for site in self.sites])
         if any(theirs != keys[0] for theirs in keys):
             raise UsageError("The ranks' steps have different layers. Call tune with the same step and sizes on all.")
@@ -100,6 +101,16 @@ class Search:
                 "step."
             )
         return any(all_gather("timing", "transpose(jvp(" in arguments.of_jax(lowered).as_text(debug_info=True)))
+
+    def _trace(self, choices: Mapping[str, Choice]) -> tuple[Any, list[Decision]]:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Saved winners are being replaced, so they need not match.
+                return attempt("The step cannot be traced", lambda: self.whole.lower(self._step, choices))
+        except CandidateError as error:
+            raise error.__cause__ or error from None
+
+    def _enclosing(self, name: str) -> dict[str, Choice]:
+        return {site.key: site.everywhere(name) for site in self.sites if site.call.op.encloses_calls}
 
     def _all(self, name: str) -> dict[str, Choice]:
         return {site.key: site.everywhere(name) for site in self.sites}
@@ -128,11 +139,14 @@ class Search:
     def _time_sites(self, backward: bool) -> None:
         settings = self._settings
         # The whole step decides, so the layers leave time for it to be compiled and timed on their winners.
-        builds = 1 + len(self._option_sets())
+        builds = 1 + bool(self._enclosing(OFF)) + len(self._option_sets())
         reserve = builds * self.whole.longest_build + self.whole.seconds_to_time(4 * FEWEST_ROUNDS)
         reserve = min(reserve, max(0, self._deadline.seconds_left) * 2 / 3)
         for index, site in enumerate(self.sites):
             deadline = self._deadline.share(len(self.sites) - index, reserve)
+            if site.call.op.encloses_calls:
+                self.cases[site.key] = {"candidates": []}
+                continue
             if not deadline.leaves():
                 self.cases[site.key] = {"skipped": OUT_OF_TIME, "candidates": []}
                 continue
@@ -146,9 +160,9 @@ class Search:
 
     def _add_tuned(self) -> None:
         """Add the step on each layer's winner, and rule out any step that uses a backend which was wrong somewhere."""
-        tuned = self._winners()
-        if all(candidate.choices != tuned for candidate in self.whole.candidates):
-            self._add(_TUNED, tuned)
+        for name, tuned in ((_TUNED, self._winners()), (_INTERLEAVED, self._winners() | self._enclosing(PLAIN))):
+            if all(candidate.choices != tuned for candidate in self.whole.candidates):
+                self._add(name, tuned)
         variants = [row for case in self.cases.values() for row in case["candidates"] if "compiler_options" in row]
         if variants:
             variant = min(variants, key=lambda row: self._seconds_of_winners(row["name"]))
@@ -177,7 +191,8 @@ class Search:
     def _winners(self, variant: str = "") -> dict[str, Choice]:
         untimed = OFF if self._wrong_backends() or self._settings.layer_bytes else AUTO
         winners = {site: self._winner(site, variant) for site in self.sites}
-        return {site.key: found[0] if found else site.everywhere(untimed) for site, found in winners.items()}
+        choices = {site.key: found[0] if found else site.everywhere(untimed) for site, found in winners.items()}
+        return choices | self._enclosing(OFF)
 
     def _seconds_of_winners(self, variant: str) -> float:
         return sum(found[1]["seconds"] for site in self.sites if (found := self._winner(site, variant)))
