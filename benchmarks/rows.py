@@ -105,7 +105,7 @@ def gpu_tests(run: Runner) -> Iterator[Figure]:
 
 
 def real_gradients(run: Runner) -> Iterator[Figure]:
-    for layer in ((), ("--layer=linear_cross_entropy",), ("--layer=moe",)):
+    for layer in ((), ("--layer=linear_cross_entropy",), ("--layer=moe",), ("--layer=interleave",)):
         cases = run.command("check", *layer)["cases"]
         worst = max(error for case in cases for error in case["errors"].values())
         yield Figure(f"{' '.join(('check', *layer))}: largest error", worst, most=cases[0]["limit"])
@@ -121,6 +121,7 @@ def collectives(run: Runner) -> Iterator[Figure]:
 def real_overlap(run: Runner) -> Iterator[Figure]:
     for flags in (
         ("--preset=llama3-70b", "--layer=layernorm_mlp"),
+        ("--layer=interleave", "--preset=llama3-70b"),
         ("--preset=mixtral-8x7b",),
         ("--preset=deepseek-v3",),
     ):

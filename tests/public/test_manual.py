@@ -43,6 +43,7 @@ def test_the_other_examples(jobs):
             "fp8",
             "transformer-engine",
             "training",
+            "interleave",
             "experts",
             "beyond-pretraining",
         )

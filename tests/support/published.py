@@ -92,8 +92,8 @@ def interleaved_projections(backward):
     return te.explain(*projections(te.interleave, backward), compiler_options=te.compiler_options()).to_json()
 
 
-def deepseek_layers(wrap, ep, sequence):
-    """Two of DeepSeek-V3's layers, with two sequences for each GPU. Its attention has heads of 128 throughout."""
+def deepseek_layers(ep, sequence):
+    """Two of DeepSeek-V3's layers, interleaved and not, with two sequences for each GPU. All heads have 128 features."""
     mesh = te.make_mesh(1, 1, ep=ep, devices=te.h100_devices(ep))
     options = PRESETS["deepseek-v3"].router._asdict()
     fused = partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
@@ -107,8 +107,8 @@ def deepseek_layers(wrap, ep, sequence):
             x += te.moe(x, *mixture, **options)[0]
         return x
 
-    def both(*operands):
-        y, pull_back = jax.vjp(wrap(stack), *operands)
+    def both(function, *operands):
+        y, pull_back = jax.vjp(function, *operands)
         return pull_back(jnp.tanh(y))
 
     whole = partial(typed, mesh)
@@ -116,8 +116,10 @@ def deepseek_layers(wrap, ep, sequence):
     attention = whole((7168, 1536)), whole((1536, 128, 128)), whole((7168, 512)), [heads] * 2, whole((128, 128, 7168))
     mixture = whole((7168, 256)), typed(mesh, (256, 7168, 4096), EP), typed(mesh, (256, 2048, 7168), EP)
     operands = typed(mesh, (2 * ep, sequence, 7168), EP), [(attention, mixture)] * 2
-    step = jax.jit(both, out_shardings=jax.tree.map(lambda operand: operand.sharding, operands))
-    return te.explain(step, *operands, compiler_options=te.compiler_options(), tune_plain=False).to_json()
+    shardings = jax.tree.map(lambda operand: operand.sharding, operands)
+    ours, alone = (jax.jit(partial(both, each), out_shardings=shardings) for each in (te.interleave(stack), stack))
+    options = {"compiler_options": te.compiler_options(), "tune_plain": False}
+    return te.explain(ours, *operands, baseline=alone, **options).to_json()
 
 
 def loss(tpsp, hidden, reduction):
@@ -209,6 +211,12 @@ CASES = {
         partial(layer, "dense-reduce_scatter", "te", 2, 4),
         (1.20, 1.15),
     ),
+    **each_pass(
+        "stack",
+        "Three Llama-3-70B layers' hooked projections, interleaved, 2 x 4096",
+        interleaved_projections,
+        (1.25, 1.15),
+    ),
     "long_context": Case(
         "Two hooked MLPs, 128k tokens, CP 4 x TP 8, both passes",
         lambda: beside_unhooked(4, (1, 131072), (None, ("cp", "tp")), backward=True).to_json(),
@@ -235,11 +243,19 @@ CASES = {
         "Mixtral-8x7B's block, EP 8", partial(command, 8, preset="mixtral-8x7b"), 1.00, "Whole all-to-alls"
     ),
     "deepseek": Case("DeepSeek-V3's block, EP 8", partial(command, 8, preset="deepseek-v3"), 1.00, "Whole all-to-alls"),
-    "step": Case("Llama-3-70B step, ten layers on 8 GPUs", partial(llama_step, 8, 10), 1.10),
-    "short_step": Case("The same with four sequences of 2048", partial(llama_step, 8, 10, 2048, 4), 1.10),
-    "old_step": Case(
-        "The same with one sequence, on JAX 0.10.2", partial(llama_step, 8, 10, tune_plain=False), 1.10, jax="0.10.2"
+    **{
+        f"deepseek_on_{ep}": Case(
+            f"Two DeepSeek-V3 layers with attention, interleaved, 2 x {sequence}, EP {ep}",
+            partial(deepseek_layers, ep, sequence),
+            against="Not interleaved",
+        )
+        for ep, sequence in ((8, 4096), (32, 16384))
+    },
+    "short_step": Case(
+        "Llama-3-70B step, ten layers on 8 GPUs, interleaved, 4 x 2048", partial(llama_step, 8, 10, 2048, 4), 1.15
     ),
+    "step": Case("The same with one sequence of 8192", partial(llama_step, 8, 10), 1.10),
+    "old_step": Case("The same on JAX 0.10.2", partial(llama_step, 8, 10, tune_plain=False), 1.10, jax="0.10.2"),
     "fused_step": Case(
         "The same on JAX 0.12.1, with `--backend fused`",
         partial(llama_step, 8, 10, backend="fused", tune_plain=False),
@@ -250,7 +266,7 @@ CASES = {
         "All 80 layers on 64 GPUs, FSDP 8, with a profile", partial(llama_step, 64, 80, **PROFILED), 1.00
     ),
     "long_step": Case(
-        "20 layers on 64 GPUs, with four sequences for each group",
+        "20 layers on 64 GPUs, interleaved, 4 x 8192 for each group",
         partial(llama_step, 64, 20, batch=32, tune_plain=False),
         1.00,
     ),

@@ -57,7 +57,10 @@ def test_a_stack(mesh, use, before_the_loops):
 def test_under_fsdp_each_weight_is_gathered_once_in_a_pass_and_its_gradient_is_summed_once():
     mesh = mesh_of(2, 2, fsdp=2)
     weights = weights_on(mesh)
-    weights |= {"up": place(normal(1, (16, 40)), mesh, ["fsdp", TP]), "down": place(normal(2, (40, 16)), mesh, [TP, "fsdp"])}
+    weights |= {
+        "up": place(normal(1, (16, 40)), mesh, ["fsdp", TP]),
+        "down": place(normal(2, (40, 16)), mesh, [TP, "fsdp"]),
+    }
     args = tokens_on(mesh, 2), weights
     with jax.set_mesh(mesh):
         lowered = verify(lambda wrap: wrap(mlp), *args)
@@ -104,7 +107,9 @@ def test_frozen_weights_get_no_wgrad_and_unused_results_no_cotangent(mesh):
     def use(wrap):
         return lambda x: wrap(lambda x: (mlp(x, weights), x.argmax(-1), x.sum(), None))(x)[0]
 
-    products = [line for line in verify(use, x).as_text().splitlines() if "dot_general" in line and "[] x []" not in line]
+    products = [
+        line for line in verify(use, x).as_text().splitlines() if "dot_general" in line and "[] x []" not in line
+    ]
     assert len(products) == 2 * 4
 
 

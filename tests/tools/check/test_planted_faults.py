@@ -9,6 +9,7 @@ import pytest
 
 from te_cgemm._src.core.workload.fields import Field
 from te_cgemm._src.ops.cross_entropy.pieces import Pieces
+from te_cgemm._src.ops.interleave import splitting
 from te_cgemm._src.ops.linear import rule, workload
 from te_cgemm._src.ops.linear.backends.pipeline.backend import Pipeline
 from te_cgemm._src.ops.linear.backends.ring.backend import Ring
@@ -144,3 +145,17 @@ def test_the_limits_for_fp8_still_catch_it(fault, options, tensors, monkeypatch)
     fault(monkeypatch)
     (case,) = run.run_check(Request(**options, quantize_recipe="Float8CurrentScaling"))["cases"]
     assert wrong(case) == tensors
+
+
+def test_a_sum_that_forgets_one_half_of_the_batch_is_caught(monkeypatch):
+    monkeypatch.setattr(splitting, "_combining", lambda run, split, *arrays: run(*arrays[: len(split.operands)]))
+    (case,) = run.run_check(CheckRequest(layer=["interleave"]))["cases"]
+    assert wrong(case) == {"d_gamma", "d_beta", "d_kernel_1", "d_bias_1", "d_kernel_2", "d_bias_2"}
+
+
+@pytest.mark.parametrize("recipe", [None, pytest.param("DelayedScaling", marks=pytest.mark.sweep)])
+def test_an_interleaved_mlp_passes_only_if_it_has_run_in_halves(monkeypatch, recipe):
+    request = CheckRequest(layer=["interleave"], quantize_recipe=recipe)
+    assert [case["failures"] for case in run.run_check(request)["cases"]] == [[]]
+    monkeypatch.setattr("te_cgemm._src.ops.interleave.api.in_turns", lambda whole, *rest: whole)
+    assert "did not run" in run.run_check(request)["cases"][0]["failures"][0]

@@ -4,6 +4,7 @@ import json
 import time
 from functools import partial
 
+import blocks
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,7 @@ from flax_block import GATHER, SCATTER, arguments_of, mlp, step_of
 from layers import DP, TP, mesh_of, normal, place
 
 import te_cgemm as te
+from te_cgemm._src.config import contexts
 from te_cgemm._src.ops.linear.backends.pipeline.backend import Pipeline
 from te_cgemm._src.tools.tune import attempts, summaries
 from te_cgemm._src.tools.tune.timing import Gain
@@ -257,3 +259,20 @@ def test_a_small_array_of_rounding_errors_is_no_difference_but_a_lost_term_is():
     assert not summaries.differences(summary(noise=5e-12), summary())
     for changed in ({"gradient": 5e-7}, {"loss": 3.0}, {"noise": np.nan}):
         assert len(summaries.differences(summary(**changed), summary())) == 1
+
+
+@pytest.mark.parametrize("halves_are_slow", [False, True])
+def test_the_whole_step_decides_whether_halves_pay(mesh, monkeypatch, tmp_path, halves_are_slow):
+    def block(x, weights):
+        return blocks.mlp(planted.dawdling(x) if contexts.interleaved.value == halves_are_slow else x, weights)
+
+    args = blocks.tokens_on(mesh, 2), blocks.weights_on(mesh)
+    step = jax.jit(te.interleave(block))
+    result = quickly(step, *args, baseline=lambda x, weights: blocks.mlp(planted.dawdling(x), weights))
+    assert ([row["name"].split()[0] for row in result.to_json()["layers"]], "interleave" in str(result)) == (
+        ["interleave", "all_gather", "reduce_scatter"],
+        True,
+    )
+    result.save(tmp_path / "winners")
+    monkeypatch.setenv("TE_CGEMM_WINNERS", str(tmp_path / "winners"))
+    assert ("te_cgemm_fence" in str(step.trace(*args).jaxpr)) != halves_are_slow

@@ -11,15 +11,18 @@ from te_cgemm._src.compat.meshes import ambient_mesh
 from te_cgemm._src.config import contexts
 from te_cgemm._src.core.call import Call, Product, Proposal, propose_by_model
 from te_cgemm._src.core.choice import AUTO, OFF, PLAIN, everywhere
+from te_cgemm._src.core.cost.transfers import Endpoints, price_transfer
 from te_cgemm._src.core.decisions import record
 from te_cgemm._src.core.dispatch import Plain, dispatch, forced_name
 from te_cgemm._src.core.halves import BatchDim, sequences_in_halves
 from te_cgemm._src.core.mesh import AnyMesh, Roles, roles_of, size_of
+from te_cgemm._src.hardware.calibration import CollectiveKind
 from te_cgemm._src.hardware.figures import Hardware
 from te_cgemm._src.hardware.known import kind_of
 from te_cgemm._src.ops.interleave import OP
 
 _FEWEST_TOKENS = 2048  # In a half. With fewer, reading each weight twice costs more than the halves hide.
+_SAMPLE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,12 @@ class InterleaveCall(Call):
         tokens = self.batch.sequences // 2 * self._sequence
         if tokens < _FEWEST_TOKENS:
             return _as_it_is(f"a half would have only {tokens} tokens, and needs {_FEWEST_TOKENS} to gain")
+        # For each weight, a step does six operations on each token, and FSDP moves two bytes three times.
+        fsdp = Endpoints.over(self.roles.fsdp, self.mesh) if self.mesh else None
+        if fsdp and fsdp.hosts(hardware) > 1:
+            seconds = price_transfer(hardware, CollectiveKind.ALL_GATHER, _SAMPLE_BYTES, fsdp).seconds
+            if self.batch.sequences * self._sequence / hardware.flops < seconds / _SAMPLE_BYTES:
+                return _as_it_is("FSDP across hosts sets the pace")
         return self._in_halves()
 
     def _in_halves(self) -> Proposal:

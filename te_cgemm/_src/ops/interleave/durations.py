@@ -32,7 +32,9 @@ def work_of(eqn: JaxprEqn, region: Region | None) -> Work:
         endpoints = Endpoints.over(as_axes(eqn.params["axis_name"]), region.mesh)
         size = max(variable.aval.size * variable.aval.dtype.itemsize for variable in (*eqn.invars, *eqn.outvars))
         sent = size * (1 - 1 / len(endpoints.places))
-        return Work(Kind.TRANSFER, price_transfer(hardware, TRANSFERS[name], sent, endpoints).seconds) if sent else Work()
+        return (
+            Work(Kind.TRANSFER, price_transfer(hardware, TRANSFERS[name], sent, endpoints).seconds) if sent else Work()
+        )
     if name in _UNKNOWN_KERNELS:
         return Work(Kind.COMPUTE, math.inf)
     devices = mesh.size if mesh and not region else 1

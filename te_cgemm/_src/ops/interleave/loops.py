@@ -62,7 +62,9 @@ class Scan:
             ahead = []  # It would wait for both halves, and so stay exposed.
         _, carry, slices = self._parts(body.inputs)
         following = jax.tree.map(replace, slices)
-        later = zip(jax.tree.leaves((carry, slices)), jax.tree.leaves((body.outputs[: self.carried], following)), strict=True)
+        later = zip(
+            jax.tree.leaves((carry, slices)), jax.tree.leaves((body.outputs[: self.carried], following)), strict=True
+        )
         given = [replace(value, node=None) for value in ahead]
         outputs, tree = jax.tree.flatten([*body.outputs, _copied(ahead, dict(later))])
         rotated = dict(zip(outputs, _copied(outputs, dict(zip(ahead, given, strict=True))), strict=True))

@@ -121,7 +121,9 @@ def _paired(transfers: Sequence[list[Node]], products: list[Node]) -> list[list[
     best: dict[int, list[list[Node]]] = {0: []}  # The steps so far, by the number of products that they have taken.
     for group in groups:
         best = {
-            end: min(([*steps, group + products[start:end]] for start, steps in best.items() if start <= end), key=_loss)
+            end: min(
+                ([*steps, group + products[start:end]] for start, steps in best.items() if start <= end), key=_loss
+            )
             for end in range(len(products) + 1)
         }
     return best[len(products)]

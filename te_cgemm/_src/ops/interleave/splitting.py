@@ -174,7 +174,9 @@ class _Splitter:
         aval = eqn.outvars[0].aval
         batch = BatchDim(dim, 1, self._sequences, aval.shape[dim] // self._sequences)
         expected = [(frozenset({half}), batch.half_length(half)) for half in HALVES]
-        if [(operand.whole.halves, operand.aval.shape[dim]) for operand in operands] != expected or not fits(aval, batch):
+        if [(operand.whole.halves, operand.aval.shape[dim]) for operand in operands] != expected or not fits(
+            aval, batch
+        ):
             return None
         return self.builder.from_halves(aval, [operand.whole for operand in operands], batch)
 

@@ -93,7 +93,9 @@ def _forward(experts: Experts, queues: list[Queues], operands: ExpertOperands) -
     names = experts.checkpoint_names
 
     def named(piece: PieceResiduals) -> PieceResiduals:
-        return PieceResiduals._make(map(with_checkpoint_names, piece, (names.dispatched, names.hidden, names.dispatched)))
+        return PieceResiduals._make(
+            map(with_checkpoint_names, piece, (names.dispatched, names.hidden, names.dispatched))
+        )
 
     def one_round(pipeline: ExpertPipeline) -> jax.Array:
         return pipeline.down(pipeline.up())
@@ -158,7 +160,11 @@ def _gradients_in_halves(experts: Experts, halves: Sequence[_Exchange]) -> Exper
 
     first, second = grads = [half.pipeline.gradients(half.pieces, half.dy, with_wgrads=False) for half in halves]
     wgrad = halves[0].pipeline.wgrad
-    of_weights = wgrad(first.wi + second.wi), wgrad(first.wo + second.wo), jax.tree.map(jnp.add, first.bias, second.bias)
+    of_weights = (
+        wgrad(first.wi + second.wi),
+        wgrad(first.wo + second.wo),
+        jax.tree.map(jnp.add, first.bias, second.bias),
+    )
     of_tokens = []
     for (queues, pipeline, _, dy), own in zip(halves, grads, strict=True):
         of_tokens.append(_add_overflow_rounds(experts, queues, pipeline, own[:2], partial(round_for_tokens, dy)))
