@@ -42,7 +42,9 @@ from ._src.ops.linear.api.layernorm_dense import layernorm_dense as layernorm_de
 from ._src.ops.linear.api.layernorm_mlp import layernorm_mlp as layernorm_mlp
 from ._src.ops.linear.backends.te.job import collective_gemm_bootstrap as collective_gemm_bootstrap
 from ._src.ops.linear.sharing import share_gather as share_gather
-from ._src.ops.moe.api import moe as moe
+from ._src.ops.moe.api.experts import apply_experts as apply_experts
+from ._src.ops.moe.api.moe import moe as moe
+from ._src.ops.moe.api.route import route as route
 from ._src.tools.check.gradients import check_gradients as check_gradients
 from ._src.tools.explain.function import explain as explain
 from ._src.tools.tune.function import tune as tune

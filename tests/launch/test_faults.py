@@ -28,7 +28,7 @@ def test_a_stopped_rank_ends_its_job_but_a_suspension_or_a_debugger_does_not(job
     script = f"""join = jax.distributed.initialize
 def patient_join(*args, **options):
     assert options["heartbeat_timeout_seconds"] > 86400
-    join(*args, **options); mark("patient")
+    join(*args, **options); pathlib.Path(f"patient{{args[2]}}").touch()
 jax.distributed.initialize = patient_join
 {SUMS_AGAIN}"""
     jobs.env["TE_CGEMM_STOP_TIMEOUT"] = "8"

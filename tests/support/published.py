@@ -93,7 +93,7 @@ def interleaved_projections(backward):
 
 
 def deepseek_layers(ep, sequence):
-    """Two of DeepSeek-V3's layers, interleaved and not, with two sequences for each GPU. All heads have 128 features."""
+    """Two of DeepSeek-V3's layers, interleaved and not, with two sequences for each GPU. Heads are 128 wide."""
     mesh = te.make_mesh(1, 1, ep=ep, devices=te.h100_devices(ep))
     options = PRESETS["deepseek-v3"].router._asdict()
     fused = partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")

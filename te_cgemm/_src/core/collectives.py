@@ -1,6 +1,6 @@
 """The collectives that an op makes within a group of devices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import jax
@@ -31,9 +31,9 @@ class Collectives:
     def reduce_scatter(self, partial: jax.Array, dim: int) -> jax.Array:
         return reduce_scatter(partial, self.group.axes, dim)
 
-    def all_to_all(self, parts: jax.Array) -> jax.Array:
-        """Split the first dim among the ranks, and return the part that each rank has sent to this one."""
-        return jax.lax.all_to_all(parts, self.group.axes, 0, 0, tiled=True)
+    def all_to_all(self, parts: jax.Array, groups: Sequence[Sequence[int]] | None = None) -> jax.Array:
+        """Split the first dim among the ranks, or among those of each group, and return what they have sent here."""
+        return jax.lax.all_to_all(parts, self.group.axes, 0, 0, axis_index_groups=groups, tiled=True)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class NoCollectives(Collectives):
     def reduce_scatter(self, partial: jax.Array, dim: int) -> jax.Array:
         return partial
 
-    def all_to_all(self, parts: jax.Array) -> jax.Array:
+    def all_to_all(self, parts: jax.Array, groups: Sequence[Sequence[int]] | None = None) -> jax.Array:
         return parts
 
 

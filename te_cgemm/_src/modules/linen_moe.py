@@ -15,14 +15,19 @@ from te_cgemm._src.fp8.sets import make_set
 from te_cgemm._src.modules import parameters
 from te_cgemm._src.modules.linen import Layer
 from te_cgemm._src.modules.parameters import AxisNames, Initializer
-from te_cgemm._src.ops.moe.api import WI_AXES, WO_AXES, moe
+from te_cgemm._src.ops.moe.api.experts import WI_AXES, WO_AXES
+from te_cgemm._src.ops.moe.api.moe import moe
 from te_cgemm._src.ops.moe.block import MoeResults
 from te_cgemm._src.ops.moe.plan import HEADROOM
+
+TOKENS_PER_EXPERT = "tokens_per_expert"
 
 
 @public_in("te_cgemm.flax")
 class MoEBlock(Layer):
     """:func:`te_cgemm.moe`, with its results and errors, on the parameters "gate_kernel", "wi" and "wo".
+
+    Each call sows the router's counts in the collection "intermediates", as "tokens_per_expert".
 
     Args:
         intermediate_size: An expert's inner features.
@@ -68,18 +73,24 @@ class MoEBlock(Layer):
     headroom: float = HEADROOM
 
     @nn.compact
-    def __call__(self, inputs: jax.Array) -> MoeResults:
+    def __call__(self, inputs: jax.Array, mask: jax.Array | None = None) -> MoeResults:
+        """Return the results of `moe`. `mask` is true for real tokens."""
         params = self._declare(parameters.of_moe(self, inputs.shape[-1]), self.dtype)
-        if self._only_needs_shapes():
-            return apply_moe(self, params, inputs, mesh_resource=MeshResource())
-        return apply_moe(self, params, inputs)
+        overrides = {"mesh_resource": MeshResource()} if self._only_needs_shapes() else {}
+        results, counts = apply_moe(self, params, inputs, mask=mask, **overrides)
+        self.sow("intermediates", TOKENS_PER_EXPERT, counts)
+        return results
 
 
-def apply_moe(layer: MoEBlock, params: Mapping[str, Any], x: jax.Array, **overrides: Any) -> MoeResults:
+def apply_moe(
+    layer: MoEBlock, params: Mapping[str, Any], x: jax.Array, **overrides: Any
+) -> tuple[MoeResults, jax.Array]:
     """Call `moe` with each of the layer's fields that is one of its options, and with `overrides` in their place."""
     recipe = as_recipe(layer.quantization_recipe) if layer.quantization_recipe else current_recipe()
     quantizers = make_set(recipe, lambda name, initial: initial)
     options = {name: getattr(layer, name) for name in (moe.__kwdefaults__ or {}) if hasattr(layer, name)}
     options |= {"num_experts": layer.num_experts, "num_experts_per_tok": layer.num_experts_per_tok}
     options |= overrides
-    return moe(x, **params, **options, quantizer_sets=(quantizers, quantizers))
+    options |= {"quantizer_sets": (quantizers, quantizers), "return_tokens_per_expert": True}
+    y, aux_loss, received, counts = moe(x, **params, **options)
+    return (y, aux_loss, received), counts

@@ -205,5 +205,9 @@ class MoEBlock(_Layer):
         with global_shard_guard(layer.mesh_resource):
             super().__init__(layer, parameters.of_moe(layer, in_features), rngs, postfixes=())
 
-    def __call__(self, inputs: jax.Array) -> MoeResults:
-        return linen_moe.apply_moe(self.options, self._params(), inputs)
+    def __call__(self, inputs: jax.Array, mask: jax.Array | None = None) -> MoeResults:
+        """Return the results of `moe`. Under `nnx.capture`, it sows "tokens_per_expert" as an `nnx.Intermediate`."""
+        results, counts = linen_moe.apply_moe(self.options, self._params(), inputs, mask=mask)
+        if hasattr(self, "__captures__"):  # Anywhere else, sowing would add to the state that users store.
+            self.sow(nnx.Intermediate, linen_moe.TOKENS_PER_EXPERT, counts)
+        return results

@@ -1,5 +1,6 @@
 """The Hopper kernels, in Pallas's interpreter with its race detector, and compiled for an H100."""
 
+import pkgutil
 import re
 
 import jax
@@ -8,7 +9,6 @@ import pytest
 from grouped import E4M3, E5M2, check_multiply, check_outer
 
 import te_cgemm as te
-from te_cgemm._src.compat import private
 from te_cgemm._src.hardware.stand_ins import compiling_for
 from te_cgemm._src.kernels.sm90.grouped_gemm import kernels, self_check
 
@@ -16,7 +16,7 @@ BF16, CURRENT = ["bfloat16"] * 3, te.recipe.Float8CurrentScaling()
 
 
 def assert_no_race():
-    assert not private("pallas.mosaic_gpu.interpret.gpu_callbacks:get_races")().races_found
+    assert not pkgutil.resolve_name("jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks:get_races")().races_found
 
 
 @pytest.mark.every_jax

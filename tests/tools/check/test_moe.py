@@ -110,7 +110,7 @@ def test_one_expert_for_each_token_is_checked_with_a_router_that_learns():
 
 @pytest.mark.sweep
 def test_whole_all_to_alls_do_not_pass_for_pieces(monkeypatch):
-    monkeypatch.setattr("te_cgemm._src.ops.moe.api.pieces_of", lambda config: 1)
+    monkeypatch.setattr("te_cgemm._src.ops.moe.api.experts.pieces_of", lambda config: 1)
     checked = workload()
     with jax.set_mesh(checked.mesh):
         case, _ = check_workload(checked, [everywhere("pipeline", 1, (("pieces", 4),))])

@@ -3,12 +3,13 @@
 NCCL splits a transfer over channels, and each channel holds one SM while the transfer lasts.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from te_cgemm._src.core.mesh import AnyMesh, Axes, places_along
+from te_cgemm._src.core.mesh import AnyMesh, Axes, places_along, size_of
 from te_cgemm._src.hardware.calibration import CALIBRATIONS, GROUP_SIZES, CollectiveKind, Line
 from te_cgemm._src.hardware.figures import Hardware
 from te_cgemm._src.hardware.known import hardware_of, kind_of
@@ -46,6 +47,18 @@ def crosses_hosts(axes: Axes, mesh: AnyMesh) -> bool:
     """Return whether a group over these axes spans hosts. On devices that have no model, none does."""
     hardware = hardware_of(kind_of(mesh))
     return hardware is not None and Endpoints.over(axes, mesh).hosts(hardware) > 1
+
+
+def devices_per_host(axes: Axes, mesh: AnyMesh) -> int:
+    """Return how many devices of a group lie on each host, if its ranks fill several hosts evenly and in turn, or 1."""
+    hardware = hardware_of(kind_of(mesh))
+    if hardware is None or not axes:
+        return 1
+    places = np.arange(mesh.size).reshape(mesh.axis_sizes)
+    ranks = np.moveaxis(places, [mesh.axis_names.index(axis) for axis in axes], range(len(axes)))
+    hosts = (ranks.reshape(size_of(axes, mesh), -1)[:, 0] // hardware.gpus_per_host).tolist()
+    runs = [len(list(run)) for _, run in itertools.groupby(hosts)]
+    return runs[0] if len(runs) == len(set(hosts)) > 1 and len(set(runs)) == 1 else 1
 
 
 def price_transfer(hardware: Hardware, kind: CollectiveKind, wire_bytes: float, endpoints: Endpoints) -> TransferCost:

@@ -161,7 +161,7 @@ def _indexed(
     indexed_dims: Sequence[int],
     batching_dims: tuple[Sequence[int], Sequence[int]],
 ) -> list[BatchDim | None] | None:
-    """Return the batch in the array, the indices and the windows of a gather or a scatter, which are its operands 0 to 2.
+    """Return the batch in the array, the indices and the windows of a gather or a scatter: its operands 0 to 2.
 
     `windows` is the shape of what is gathered or scattered, and its `window_dims` run along the array.
     """

@@ -1,4 +1,4 @@
-"""Building the graph of a program whose arrays exist both whole and in halves. Only the forms that are read will run."""
+"""Building the graph of a program whose arrays exist both whole and in halves. Only the forms that are read run."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

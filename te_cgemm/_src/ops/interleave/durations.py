@@ -30,6 +30,8 @@ def work_of(eqn: JaxprEqn, region: Region | None) -> Work:
     name = eqn.primitive.name
     if name in TRANSFERS and region:
         endpoints = Endpoints.over(as_axes(eqn.params["axis_name"]), region.mesh)
+        if groups := eqn.params["axis_index_groups"]:
+            endpoints = endpoints._replace(places=[endpoints.places[rank] for rank in groups[0]])
         size = max(variable.aval.size * variable.aval.dtype.itemsize for variable in (*eqn.invars, *eqn.outvars))
         sent = size * (1 - 1 / len(endpoints.places))
         return (

@@ -60,7 +60,7 @@ def _with_light_nodes(steps: Sequence[Sequence[Node]], outputs: Sequence[Value])
 
 
 def _gates(step: _Step, finished: Sequence[Value], in_memory: set[Value], arrays: Arrays) -> Iterator[Value]:
-    """Yield a value for each paced node that would not wait for the fence otherwise. It is the smallest that will do."""
+    """Yield a value for each paced node that would not wait for the fence otherwise. Small values come first."""
     waits = set(finished)
     sources: dict[Value, list[Value]] = {}  # What each of the step's values is computed from, of those before the step.
     for node in step.nodes:

@@ -74,12 +74,12 @@ class Activation:
 
     def of_stacked_dim(self, stacked: jax.Array) -> jax.Array:
         """Map [..., len(functions), features] to [..., features]. A sharded last dim stays sharded."""
-        return jax.checkpoint(lambda value: self._multiply(jnp.unstack(value, axis=-2)))(stacked)
+        return jax.checkpoint(lambda value: self.of_parts(jnp.unstack(value, axis=-2)))(stacked)
 
     def without_remat(self, stacked: jax.Array) -> jax.Array:
-        return self._multiply(jnp.split(stacked, len(self.functions), axis=-1))
+        return self.of_parts(jnp.split(stacked, len(self.functions), axis=-1))
 
-    def _multiply(self, inputs: Sequence[jax.Array]) -> jax.Array:
+    def of_parts(self, inputs: Sequence[jax.Array]) -> jax.Array:
         dtype = jnp.promote_types(inputs[0].dtype, jnp.float32)
         pairs = zip(self.functions, inputs, strict=True)
         first, *rest = (self._apply(function, x.astype(dtype)) for function, x in pairs)

@@ -19,7 +19,12 @@ def estimated_seconds(plan: ExpertPlan, in_fp8: bool, hardware: Hardware, pieces
     peers = plan.group.size
     itemsize = plan.dtype.itemsize
     operand_size = 1 if in_fp8 else itemsize
-    rows = peers * plan.buffers(pieces).piece_rows  # In one piece's buffer.
+    buffers = plan.buffers(pieces)
+    rows = peers * buffers.piece_rows  # In one piece's buffer.
+    span = plan.span if buffers.destination_rows else 1
+    # The rows for other destinations in each piece's all-to-all. The combine sends them in the reverse order.
+    sent = [(peers // span - 1) * length for length in plan.buffer_lengths(pieces)]
+    sent += [0] * (pieces - len(sent))
     load = load_of(plan, pieces)
 
     def gemm(k: int, n: int) -> KernelCost:
@@ -28,11 +33,16 @@ def estimated_seconds(plan: ExpertPlan, in_fp8: bool, hardware: Hardware, pieces
     def wgrad(k: int, n: int) -> KernelCost:
         return load.times(pieces).outer_annotation(k, n, itemsize, plan.local_experts * k * n * itemsize).cost
 
-    def all_to_all(entry_bytes: int) -> Send:
-        return Send(CollectiveKind.ALL_TO_ALL, rows * hidden * entry_bytes * (peers - 1) // peers)
+    def all_to_all(rows: int, entry_bytes: int) -> Send | None:
+        return Send(CollectiveKind.ALL_TO_ALL, rows * hidden * entry_bytes) if rows else None
 
-    dispatch = all_to_all(operand_size)
-    combine = all_to_all(itemsize)
+    first_dispatch, *dispatches = (all_to_all(count, operand_size) for count in sent)
+    *combines, last_combine = (all_to_all(count, itemsize) for count in reversed(sent))
+    # A relay's all-to-all within its host is waited for, so it counts as a kernel that takes as long.
+    relay_bytes = (
+        rows * hidden * itemsize * (span - 1) / span * (2 + hardware.memory_bandwidth / hardware.link_bandwidth)
+    )
+    relay = [KernelCost(relay_bytes)] if span > 1 else []
     copy = KernelCost(2 * rows * hidden * itemsize)
     activation = KernelCost(3 * rows * ffn * itemsize)
     weighted_sum = KernelCost(rows * hidden * itemsize + 8 * plan.local_tokens * hidden / pieces)
@@ -44,19 +54,20 @@ def estimated_seconds(plan: ExpertPlan, in_fp8: bool, hardware: Hardware, pieces
         late_wgrads: list[KernelCost],
     ) -> list[Step]:
         """Each piece's first GEMM hides the next dispatch, and its second half the combine of the piece before."""
-        later = range(pieces - 1)
         return [
             Step([copy]),
-            Step([copy] if pieces > 1 else [], dispatch),
-            *(Step([copy, first_gemm, copy], dispatch) for _ in later),
-            Step([copy, first_gemm, *early_wgrads, *second_half, copy]),
-            *(Step([*second_half, copy], combine) for _ in later),
-            Step([*(weighted_sum for _ in later), *late_wgrads], combine),
+            Step([copy] if pieces > 1 else [], first_dispatch),
+            *(Step([*relay, copy, first_gemm, copy], dispatch) for dispatch in dispatches),
+            Step([*relay, copy, first_gemm, *early_wgrads, *second_half, *relay, copy]),
+            *(Step([*second_half, *relay, copy], combine) for combine in combines),
+            Step([*(weighted_sum for _ in combines), *late_wgrads], last_combine),
             Step([weighted_sum]),
         ]
 
     steps = [
         Step([KernelCost(0)] * _SMALL_KERNELS * pieces),
+        *[Step([KernelCost(0)] * _SMALL_KERNELS, Send(CollectiveKind.ALL_TO_ALL, 0))]
+        * (3 if buffers.destination_rows else 0),
         *one_pass(gemm(hidden, 2 * ffn), [activation, gemm(ffn, hidden)], [], []),
         *one_pass(
             gemm(hidden, ffn),

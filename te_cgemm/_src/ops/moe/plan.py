@@ -1,4 +1,4 @@
-"""A call of `moe`, validated once into frozen values: where its tokens and weights lie, and its buffers' sizes."""
+"""A call of the router or the experts, validated once into frozen values: layouts, and the buffers' sizes."""
 
 import math
 import warnings
@@ -8,14 +8,16 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from te_cgemm._src.core.cost.transfers import devices_per_host
 from te_cgemm._src.core.halves import sequences_in_halves
 from te_cgemm._src.core.layout import Layout, applied_axes, axes_in, dividing, only, without
 from te_cgemm._src.core.mesh import AnyMesh, Axes, Roles, roles_of, size_of
-from te_cgemm._src.core.plan import TokenPlan, Tokens, group_over
+from te_cgemm._src.core.plan import Group, TokenPlan, Tokens, group_over
 from te_cgemm._src.kernels.sm90.grouped_gemm.tiles import TILE
 
 HEADROOM = 1.25
 _MOST_ROUNDS = 16
+_MOST_ROWS_LEFT = 0.8  # Sending a token only once costs an exchange of indices, so it must save a fifth of the rows.
 
 
 class BufferRows(NamedTuple):
@@ -27,6 +29,28 @@ class BufferRows(NamedTuple):
     pieces: int
     piece_rows: int
     round_rows: int  # Zero if the pieces hold the longest queue that there can be.
+    destination_rows: int  # The tokens that each destination has room for, or zero if each assignment has its own row.
+
+
+class Spread(NamedTuple):
+    """What is known of how a token's assignments spread over the experts."""
+
+    per_token: int
+    groups: int = 1  # The experts form this many groups, of which a token uses `groups_kept`.
+    groups_kept: int = 1
+    is_distinct: bool = False  # No token has an expert twice.
+
+    def chance_of_a_visit(self, block: int, experts: int) -> float:
+        """Return the chance, under even routing, that a token uses any of `block` experts that lie side by side."""
+
+        def any_of(some: int, all_: int, drawn: int) -> float:
+            return 1 - math.comb(max(0, all_ - some), min(drawn, all_)) / math.comb(all_, min(drawn, all_))
+
+        group = experts // self.groups
+        if block < group:
+            return self.groups_kept / self.groups * any_of(block, self.groups_kept * group, self.per_token)
+        of_groups = any_of(math.ceil(block / group), self.groups, self.groups_kept)
+        return min(of_groups, any_of(block, experts, self.per_token))
 
 
 class StoredWeights(NamedTuple):
@@ -40,20 +64,30 @@ class StoredWeights(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ExpertPlan(TokenPlan):
-    """The plan of an MoE block. Its `group` is the EP group."""
+class RoutingPlan(TokenPlan):
+    token_axes: Axes  # All axes that split the tokens, with those of an enclosing shard_map.
+    batch_axes: Axes  # Those among them that leave each sequence whole.
+
+
+@dataclass(frozen=True)
+class ExpertPlan(RoutingPlan):
+    """The plan of the experts. Its `group` is the EP group."""
 
     wi_layout: Layout
     wo_layout: Layout
-    token_axes: Axes  # All axes that split the tokens, with those of an enclosing shard_map.
     experts: int
-    per_token: int
+    spread: Spread
+    span: int  # If the group spans hosts, how many of its devices each host has. Otherwise it is 1.
     hidden: int
     ffn: int
     dtype: np.dtype
     capacity: int | None
     headroom: float
     in_halves: bool = False  # Under `interleave`, each half of a device's sequences makes an exchange of its own.
+
+    @property
+    def per_token(self) -> int:
+        return self.spread.per_token
 
     @property
     def local_token_shape(self) -> tuple[int, ...]:
@@ -85,16 +119,33 @@ class ExpertPlan(TokenPlan):
         return self.local_tokens * self.per_token
 
     def buffers(self, pieces: int) -> BufferRows:
-        most_for_one_peer = self.local_tokens * min(self.per_token, self.local_experts)
-        longest_queue = min(most_for_one_peer, self.capacity or self.assignments)
+        """Return the sizes for that many pieces. One piece is plain all-to-alls, unless the halves take turns."""
+        most_for_one_peer = min(self.per_token, self.local_experts) if self.spread.is_distinct else self.per_token
+        longest_queue = min(self.local_tokens * most_for_one_peer, self.capacity or self.assignments)
         usual_queue = min(longest_queue, math.ceil(self.headroom * self.assignments / self.group.size))
         piece_rows = self._in_whole_tiles(usual_queue / pieces)
+        destination_rows = self._destination_rows(usual_queue) if pieces > 1 or self.in_halves else 0
         overflow = longest_queue - pieces * piece_rows
+        if 0 < destination_rows < self.local_tokens:
+            overflow = max(overflow, longest_queue * (1 - destination_rows / self.local_tokens), 1)
         if overflow <= 0:
-            return BufferRows(pieces, piece_rows, 0)
+            return BufferRows(pieces, piece_rows, 0, destination_rows)
         # A round needs no more memory than the pieces, and a slight overflow costs little.
         round_rows = min(max(overflow / _MOST_ROUNDS, usual_queue / 4), usual_queue, overflow)
-        return BufferRows(pieces, piece_rows, self._in_whole_tiles(round_rows))
+        return BufferRows(pieces, piece_rows, self._in_whole_tiles(round_rows), destination_rows)
+
+    def buffer_lengths(self, pieces: int) -> list[int]:
+        """Return the rows for one destination in each all-to-all of a dispatch."""
+        buffers = self.buffers(pieces)
+        slots = buffers.piece_rows * (self.span if buffers.destination_rows else 1)
+        room = buffers.destination_rows or pieces * slots
+        return [min(slots, room - first) for first in range(0, room, slots)]
+
+    def _destination_rows(self, queue_rows: int) -> int:
+        """Return the room for tokens that are sent only once to each destination, or 0 if that would save little."""
+        chance = self.spread.chance_of_a_visit(self.span * self.local_experts, self.experts)
+        rows = min(self.local_tokens, math.ceil(self.headroom * chance * self.local_tokens))
+        return rows if self.capacity is None and rows <= _MOST_ROWS_LEFT * self.span * queue_rows else 0
 
     def row_unit(self, rows: float) -> int:
         """Return the multiple to which each peer's rows are rounded, so that a buffer is whole tiles.
@@ -109,6 +160,23 @@ class ExpertPlan(TokenPlan):
         return math.ceil(rows / unit) * unit
 
 
+def make_routing_plan(
+    mesh: AnyMesh, shape: tuple[int, ...], layout: Layout | None, constant_axes: frozenset[str], group: Group
+) -> RoutingPlan:
+    """Return the plan for tokens of this shape.
+
+    `layout` is what is known of how they lie. `constant_axes` are the axes of an enclosing shard_map that split no
+    operand, and so no tokens either.
+    """
+    roles = roles_of(mesh)
+    tokens = _plan_tokens(shape, layout, mesh, roles)
+    all_to_all_axes = group.axes if group.size > 1 else ()
+    may_split_tokens = {*roles.split_batch, *_sequence_axes(roles)} - constant_axes.difference(all_to_all_axes)
+    enclosing = tuple(axis for axis in mesh.manual_axes if axis in may_split_tokens)
+    batch_axes = (*(axis for axis in enclosing if axis in roles.split_batch), *tokens.layout[0])
+    return RoutingPlan(mesh, group, tokens, (*enclosing, *axes_in(tokens.layout)), batch_axes)
+
+
 def make_plan(
     mesh: AnyMesh,
     token_shape: tuple[int, ...],
@@ -118,16 +186,11 @@ def make_plan(
     constant_axes: frozenset[str],
     *,
     experts: int,
-    per_token: int,
+    spread: Spread,
     dtype: np.dtype,
     capacity: int | None,
     headroom: float,
 ) -> ExpertPlan:
-    """Return the plan of a call.
-
-    `token_layout` is what is known of how the tokens lie. `constant_axes` are the axes of an enclosing shard_map that
-    split no operand, and so no tokens either.
-    """
     roles = roles_of(mesh)
     group = group_over(roles.ep, mesh, "EP", "moe")
     if experts % group.size:
@@ -135,7 +198,8 @@ def make_plan(
             f"num_experts={experts} cannot be shared equally among the {group.size} devices of the EP axes "
             f"{roles.ep}. Choose an EP size that divides it."
         )
-    tokens = _plan_tokens(token_shape, token_layout, mesh, roles)
+    routing = make_routing_plan(mesh, token_shape, token_layout, constant_axes, group)
+    tokens = routing.tokens
     used = {*axes_in(tokens.layout), *applied_axes(mesh), *roles.pp}
     idle = tuple(axis for axis in mesh.axis_names if axis not in used and mesh.shape[axis] > 1)
     if idle:
@@ -144,19 +208,18 @@ def make_plan(
             "MeshResource, such as ep_resource.",
             stacklevel=3,
         )
-    all_to_all_axes = group.axes if group.size > 1 else ()
-    may_split_tokens = {*roles.split_batch, *_sequence_axes(roles)} - constant_axes.difference(all_to_all_axes)
-    enclosing_token_axes = tuple(axis for axis in mesh.manual_axes if axis in may_split_tokens)
     _, ffn, hidden = wo.shape
     return ExpertPlan(
         mesh,
         group,
         tokens,
+        routing.token_axes,
+        routing.batch_axes,
         wi_layout=_plan_weights(wi, tokens, mesh, roles),
         wo_layout=_plan_weights(wo, tokens, mesh, roles),
-        token_axes=(*enclosing_token_axes, *axes_in(tokens.layout)),
         experts=experts,
-        per_token=per_token,
+        spread=spread,
+        span=devices_per_host(group.axes, mesh),
         hidden=hidden,
         ffn=ffn,
         dtype=dtype,

@@ -9,7 +9,7 @@ sorted by expert. An all-to-all has a fixed shape, so it carries a *window* of e
 | slots       | [peers * rows] | Each peer's window, and then padding. The all-to-all has this order          |
 | grouped     | [peers * rows] | The received rows by expert, and then all padding. The GEMMs have this order |
 
-All devices of the group know all counts, so no index is ever sent.
+All devices of the group know all counts, and so work out these orders by themselves.
 """
 
 from typing import NamedTuple
@@ -44,34 +44,36 @@ class Queues(NamedTuple):
 
     @staticmethod
     def of(
-        chosen: jax.Array, is_real: jax.Array, experts: int, capacity: int | None, collectives: Collectives
+        chosen: jax.Array, experts: int, capacity: int | None, collectives: Collectives
     ) -> tuple["Queues", jax.Array]:
-        """Return the queues, and [sender, expert], the number of assignments before any are dropped.
+        """Return the queues, and their counts before any assignments are dropped.
 
         Args:
-            chosen: [tokens, k], each token's experts.
-            is_real: [tokens], False for padding.
+            chosen: [tokens, k], each token's experts. A negative number is none, and one may come twice.
             experts: The number of experts on all devices together.
             capacity: The most assignments that a device receives. Beyond it, the device's last experts lose some.
             collectives: Those of the EP group.
         """
         peers = collectives.group.size
         rank = collectives.rank()
-        is_assigned = (one_hot(chosen, experts).any(1) & is_real[:, None]).astype(jnp.int32)  # [tokens, experts]
-        index_in_expert = take_chosen(jnp.cumsum(is_assigned, 0, dtype=jnp.int32), chosen) - 1
-        requested = collectives.all_gather(is_assigned.sum(0, dtype=jnp.int32)[None], 0)
-        counts = requested.reshape(peers, peers, -1)
+        uses = one_hot(chosen, experts).sum(1, dtype=jnp.int32)  # [tokens, experts]
+        repeats = jnp.tril(chosen[:, :, None] == chosen[:, None], -1).sum(-1, dtype=jnp.int32)
+        index_in_expert = take_chosen(jnp.cumsum(uses, 0, dtype=jnp.int32) - uses, chosen) + repeats
+        requested = collectives.all_gather(uses.sum(0, dtype=jnp.int32)[None], 0).reshape(peers, peers, -1)
+        counts = requested
         if capacity is not None:
             counts = _within_capacity(counts, capacity)
 
         sent_counts = counts[rank]  # [receiver, expert]
-        is_kept = is_real[:, None] & (index_in_expert < sent_counts.ravel()[chosen])
+        is_kept = (chosen >= 0) & (index_in_expert < sent_counts.ravel()[chosen])
         # An assignment that is not kept gets an index past the end, which the scatter drops.
-        sorted_index = jnp.where(is_kept, _starts(sent_counts.ravel())[chosen] + index_in_expert, chosen.size).ravel()
+        sorted_index = jnp.where(
+            is_kept, exclusive_sum(sent_counts.ravel())[chosen] + index_in_expert, chosen.size
+        ).ravel()
         assignments = jnp.arange(chosen.size, dtype=jnp.int32)
         sorted_assignments = jnp.zeros_like(sorted_index).at[sorted_index].set(assignments, mode="drop")
-        position = jnp.where(is_kept, _starts(sent_counts).ravel()[chosen] + index_in_expert, -1)
-        receiver = chosen // sent_counts.shape[1]
+        position = jnp.where(is_kept, exclusive_sum(sent_counts).ravel()[chosen] + index_in_expert, -1)
+        receiver = jnp.maximum(chosen, 0) // sent_counts.shape[1]
         return Queues(counts, rank, receiver, position, sorted_assignments), requested
 
     @property
@@ -103,20 +105,20 @@ class Queues(NamedTuple):
         slots = jnp.arange(self.peers * rows, dtype=jnp.int32)
 
         # What this device sends.
-        first_sorted_index = _starts(self.lengths[self.rank]) + first
+        first_sorted_index = exclusive_sum(self.lengths[self.rank]) + first
         row = self.position - first[self.receiver]
         holds_assignment = (row >= 0) & (row < length[self.receiver])
 
         # What it receives: one segment of rows for each [sender, expert].
         received_counts = self.counts[:, self.rank]
         skipped = first[self.rank]
-        starts_in_queue = _starts(received_counts)
-        ends_in_queue = _starts(received_counts) + received_counts
+        starts_in_queue = exclusive_sum(received_counts)
+        ends_in_queue = exclusive_sum(received_counts) + received_counts
         starts = jnp.clip(starts_in_queue - skipped, 0, length[self.rank])
         ends = jnp.clip(ends_in_queue - skipped, 0, length[self.rank])
         sizes = ends - starts
         slot_starts = starts + rows * jnp.arange(self.peers, dtype=jnp.int32)[:, None]
-        grouped_starts = _starts(sizes.T.ravel()).reshape(-1, self.peers).T
+        grouped_starts = exclusive_sum(sizes.T.ravel()).reshape(-1, self.peers).T
 
         sorted_index_of_slot = first_sorted_index[slots // rows] + slots % rows
         return Window(
@@ -132,11 +134,11 @@ class Queues(NamedTuple):
 def _within_capacity(counts: jax.Array, capacity: int) -> jax.Array:
     """Lower the counts so that no receiver gets more than `capacity`. It fills up by expert, and then by sender."""
     by_receiver = counts.transpose(1, 2, 0)
-    taken_before = _starts(by_receiver.reshape(len(counts), -1)).reshape(by_receiver.shape)
+    taken_before = exclusive_sum(by_receiver.reshape(len(counts), -1)).reshape(by_receiver.shape)
     return jnp.clip(capacity - taken_before, 0, by_receiver).transpose(2, 0, 1)
 
 
-def _starts(sizes: jax.Array) -> jax.Array:
+def exclusive_sum(sizes: jax.Array) -> jax.Array:
     """Return the exclusive prefix sum along the last dim."""
     return jnp.cumsum(sizes, -1, dtype=jnp.int32) - sizes
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,15 @@ _LOG_SCORES: dict[str, Callable[[jax.Array], jax.Array]] = {
 _EPSILON = 1e-20
 
 
+class Routing(NamedTuple):
+    """What :func:`route` returns."""
+
+    indices: jax.Array  #: [batch, sequence, k], each token's experts, or -1 for padding.
+    weights: jax.Array  #: [batch, sequence, k], in float32. They are zero for padding.
+    tokens_per_expert: jax.Array  #: [experts], the real tokens of the whole batch that each expert gets.
+    aux_loss: jax.Array  #: The loss that rewards even routing, with its factor.
+
+
 @dataclass(frozen=True)
 class TopKRouter:
     """The options and the arithmetic of the router. Its methods take logits of shape [tokens, experts]."""
@@ -39,6 +49,7 @@ class TopKRouter:
     groups_kept: int
     scaling: float
     aux_loss_coeff: float
+    balances_sequences: bool = False  # The auxiliary loss is then the mean of each sequence's own.
 
     @property
     def weighs_all_alike(self) -> bool:
@@ -71,7 +82,7 @@ class TopKRouter:
         return jax.nn.softmax(logits) if self.score == SOFTMAX else _normalized(_LOG_SCORES[self.score](logits))
 
     def aux_loss(self, shares: jax.Array, counts: jax.Array) -> jax.Array:
-        """Return the load-balancing loss, from each expert's sum of shares and count of tokens in the whole batch."""
+        """Return the load-balancing loss, from each expert's sum of shares and count of tokens."""
         counts = counts.astype(shares.dtype)
         tokens = jnp.maximum(counts.sum() / self.per_token, 1)
         return self.aux_loss_coeff * self.experts / self.per_token * ((shares / tokens) * (counts / tokens)).sum()
@@ -104,7 +115,7 @@ def router_logits(rows: jax.Array, gate: jax.Array, gate_dtype: DTypeLike) -> ja
 
 
 def one_hot(chosen: jax.Array, count: int) -> jax.Array:
-    return chosen[..., None] == jnp.arange(count)[None, None]
+    return chosen[..., None] == jnp.arange(count).reshape(*[1] * chosen.ndim, -1)
 
 
 def take_chosen(values: jax.Array, chosen: jax.Array) -> jax.Array:

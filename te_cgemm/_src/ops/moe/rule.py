@@ -4,7 +4,7 @@ The pieces have room for routing that is nearly even. What is left of any queue 
 another, which keep nothing for the backward pass. So no token is dropped, and memory does not depend on the routing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,11 +22,12 @@ from te_cgemm._src.core.layout import Layout
 from te_cgemm._src.fp8.sets import QuantizerSet
 from te_cgemm._src.ops.grouped_gemm.gemms import GroupedGemms, Load
 from te_cgemm._src.ops.grouped_gemm.operands import ScaledOperand, quantize_rows, quantize_weights
-from te_cgemm._src.ops.linear.activation import Activation
 from te_cgemm._src.ops.moe import ALL_TO_ALL
+from te_cgemm._src.ops.moe.activation import GatedActivation
+from te_cgemm._src.ops.moe.exchange import Exchange
 from te_cgemm._src.ops.moe.pipeline import ExpertOperands, ExpertPipeline, PieceResiduals, Tree
 from te_cgemm._src.ops.moe.plan import BufferRows, ExpertPlan
-from te_cgemm._src.ops.moe.queues import Queues
+from te_cgemm._src.ops.moe.transport import PerAssignment, PerDestination, Transport
 
 
 class CheckpointNames(NamedTuple):
@@ -45,7 +46,8 @@ class Experts:
     backend: str
     buffers: BufferRows
     gemms: GroupedGemms
-    activation: Activation
+    activation: GatedActivation
+    weighs_inputs: bool
     # Only current scaling is supported, so these hold no state.
     up_quantizers: QuantizerSet
     down_quantizers: QuantizerSet
@@ -62,7 +64,7 @@ class Experts:
 class ExpertResiduals(NamedTuple):
     """The lists have an entry for each of the plan's exchanges."""
 
-    queues: list[Queues]
+    exchanges: list[Exchange]
     operands: ExpertOperands
     pieces: list[list[PieceResiduals]]
 
@@ -76,20 +78,22 @@ def load_of(plan: ExpertPlan, pieces: int) -> Load:
     return Load(plan.assignments / pieces, groups, groups - 1 + 0.5 / pieces)
 
 
-def with_checkpoint_names(value: jax.Array, names: tuple[str, ...]) -> jax.Array:
+def with_checkpoint_names(value: Tree, names: tuple[str, ...]) -> Tree:
     for name in names:
-        value = checkpoint_name(value, name)
+        value = jax.tree.map(partial(checkpoint_name, name=name), value)
     return value
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def run_experts(experts: Experts, queues: list[Queues], operands: ExpertOperands) -> jax.Array:
+def run_experts(experts: Experts, exchanges: list[Exchange], operands: ExpertOperands) -> jax.Array:
     """Return [tokens, hidden], the weighted sum of the results of each token's experts."""
-    y, _ = _forward(experts, queues, operands)
+    y, _ = _forward(experts, exchanges, operands)
     return y
 
 
-def _forward(experts: Experts, queues: list[Queues], operands: ExpertOperands) -> tuple[jax.Array, ExpertResiduals]:
+def _forward(
+    experts: Experts, exchanges: list[Exchange], operands: ExpertOperands
+) -> tuple[jax.Array, ExpertResiduals]:
     names = experts.checkpoint_names
 
     def named(piece: PieceResiduals) -> PieceResiduals:
@@ -104,26 +108,26 @@ def _forward(experts: Experts, queues: list[Queues], operands: ExpertOperands) -
         x = quantize_rows(experts.up_quantizers.x, operands.x, travels=True)
         pieces = []
         results = []
-        for own, pipeline in zip(queues, _make_pipelines(experts, queues, operands, x), strict=True):
+        for own, pipeline in zip(exchanges, _make_pipelines(experts, exchanges, operands, x), strict=True):
             pieces.append(list(map(named, pipeline.up())))
             results.append(_add_overflow_rounds(experts, own, pipeline, pipeline.down(pieces[-1]), one_round))
         y = jnp.concatenate(results).astype(operands.x.dtype)
-        return y, ExpertResiduals(queues, operands._replace(x=x), pieces)
+        return y, ExpertResiduals(exchanges, operands._replace(x=x), pieces)
 
 
 def _backward(experts: Experts, residuals: ExpertResiduals, cotangent: jax.Array) -> tuple[None, ExpertOperands]:
     plan = experts.plan
-    queues, operands, pieces = residuals
+    exchanges, operands, pieces = residuals
     with experts.scope("backward"):
         if plan.fsdp_dims(plan.wi_layout) or plan.fsdp_dims(plan.wo_layout):
             # Tied to the cotangent, the weights are gathered again. Otherwise XLA would keep the forward gathers.
             operands = operands._replace(wi=after(operands.wi, cotangent), wo=after(operands.wo, cotangent))
-        pipelines = _make_pipelines(experts, queues, operands, operands.x)
+        pipelines = _make_pipelines(experts, exchanges, operands, operands.x)
         dy = quantize_rows(experts.down_quantizers.dgrad, cotangent, travels=True)
         cotangents = [dy._replace(values=rows) for rows in plan.by_exchange(dy.values)]
-        exchanges = list(map(_Exchange._make, zip(queues, pipelines, pieces, cotangents, strict=True)))
-        grads = _gradients_in_halves(experts, exchanges) if plan.in_halves else _gradients(experts, *exchanges)
-        d_wi = _scatter_over_fsdp(plan, plan.wi_layout, grads.wi)
+        parts = list(map(_Part._make, zip(exchanges, pipelines, pieces, cotangents, strict=True)))
+        grads = _gradients_in_halves(experts, parts) if plan.in_halves else _gradients(experts, *parts)
+        d_wi = tuple(_scatter_over_fsdp(plan, plan.wi_layout, wgrad) for wgrad in grads.wi)
         d_wo = _scatter_over_fsdp(plan, plan.wo_layout, grads.wo)
         return None, grads._replace(x=grads.x.astype(cotangent.dtype), wi=d_wi, wo=d_wo)
 
@@ -131,22 +135,22 @@ def _backward(experts: Experts, residuals: ExpertResiduals, cotangent: jax.Array
 run_experts.defvjp(_forward, _backward)
 
 
-class _Exchange(NamedTuple):
+class _Part(NamedTuple):
     """What the backward pass has of one exchange."""
 
-    queues: Queues
+    exchange: Exchange
     pipeline: ExpertPipeline
     pieces: list[PieceResiduals]
     dy: ScaledOperand
 
 
-def _gradients(experts: Experts, exchange: _Exchange) -> ExpertOperands:
-    queues, pipeline, pieces, dy = exchange
+def _gradients(experts: Experts, part: _Part) -> ExpertOperands:
+    exchange, pipeline, pieces, dy = part
     grads = pipeline.gradients(pieces, dy)
-    return _add_overflow_rounds(experts, queues, pipeline, grads, lambda more: more.gradients(more.up(), dy))
+    return _add_overflow_rounds(experts, exchange, pipeline, grads, lambda more: more.gradients(more.up(), dy))
 
 
-def _gradients_in_halves(experts: Experts, halves: Sequence[_Exchange]) -> ExpertOperands:
+def _gradients_in_halves(experts: Experts, halves: Sequence[_Part]) -> ExpertOperands:
     """Both halves share each wgrad's GEMM, because a second copy of the experts' gradients would not fit.
 
     No half's tokens may wait for that GEMM, so the overflow rounds run twice: for the tokens, and for the weights.
@@ -160,32 +164,35 @@ def _gradients_in_halves(experts: Experts, halves: Sequence[_Exchange]) -> Exper
 
     first, second = grads = [half.pipeline.gradients(half.pieces, half.dy, with_wgrads=False) for half in halves]
     wgrad = halves[0].pipeline.wgrad
-    of_weights = (
-        wgrad(first.wi + second.wi),
-        wgrad(first.wo + second.wo),
-        jax.tree.map(jnp.add, first.bias, second.bias),
-    )
+    d_wi = tuple(wgrad(ours + theirs) for ours, theirs in zip(first.wi, second.wi, strict=True))
+    of_weights = d_wi, wgrad(first.wo + second.wo), jax.tree.map(jnp.add, first.bias, second.bias)
     of_tokens = []
-    for (queues, pipeline, _, dy), own in zip(halves, grads, strict=True):
-        of_tokens.append(_add_overflow_rounds(experts, queues, pipeline, own[:2], partial(round_for_tokens, dy)))
-        of_weights = _add_overflow_rounds(experts, queues, pipeline, of_weights, partial(round_for_weights, dy))
+    for (exchange, pipeline, _, dy), own in zip(halves, grads, strict=True):
+        of_tokens.append(_add_overflow_rounds(experts, exchange, pipeline, own[:2], partial(round_for_tokens, dy)))
+        of_weights = _add_overflow_rounds(experts, exchange, pipeline, of_weights, partial(round_for_weights, dy))
     dx, d_routing_weights = map(jnp.concatenate, zip(*of_tokens, strict=True))
     return ExpertOperands(dx, d_routing_weights, *of_weights)
 
 
 def _make_pipelines(
-    experts: Experts, queues: Sequence[Queues], operands: ExpertOperands, x: ScaledOperand
-) -> list[ExpertPipeline]:
+    experts: Experts, exchanges: Sequence[Exchange], operands: ExpertOperands, x: ScaledOperand
+) -> Iterator[ExpertPipeline]:
     plan = experts.plan
-    pieces, piece_rows, _ = experts.buffers
-    wi = quantize_weights(experts.up_quantizers.kernel, _gather_over_fsdp(plan, plan.wi_layout, operands.wi))
+    pieces, piece_rows, _, destination_rows = experts.buffers
+    gathered = [_gather_over_fsdp(plan, plan.wi_layout, matrices) for matrices in operands.wi]
+    wi = tuple(quantize_weights(experts.up_quantizers.kernel, matrices) for matrices in gathered)
     wo = quantize_weights(experts.down_quantizers.kernel, _gather_over_fsdp(plan, plan.wo_layout, operands.wo))
-    exchanges = zip(queues, plan.by_exchange(x.values), plan.by_exchange(operands.routing_weights), strict=True)
-    return [
-        ExpertPipeline(
+    tokens = zip(plan.by_exchange(x.values), plan.by_exchange(operands.routing_weights), strict=True)
+    for exchange, (rows, routing_weights) in zip(exchanges, tokens, strict=True):
+        windows = exchange.queues.in_pieces(pieces, piece_rows, plan.row_unit(piece_rows))
+        transport: Transport = PerAssignment(experts.collectives, windows)
+        if destination_rows:
+            transport = PerDestination.of(experts.collectives, windows, plan.span, destination_rows)
+        yield ExpertPipeline(
             collectives=experts.collectives,
             gemms=experts.gemms,
             activation=experts.activation,
+            weighs_inputs=experts.weighs_inputs,
             up_quantizers=experts.up_quantizers,
             down_quantizers=experts.down_quantizers,
             dtype=plan.dtype,
@@ -195,20 +202,24 @@ def _make_pipelines(
             wi=wi,
             wo=wo,
             bias=operands.bias,
-            windows=own.in_pieces(pieces, piece_rows, plan.row_unit(piece_rows)),
+            windows=windows,
+            transport=transport,
         )
-        for own, rows, routing_weights in exchanges
-    ]
 
 
 def _add_overflow_rounds(
-    experts: Experts, queues: Queues, pipeline: ExpertPipeline, total: Tree, one_round: Callable[[ExpertPipeline], Tree]
+    experts: Experts,
+    exchange: Exchange,
+    pipeline: ExpertPipeline,
+    total: Tree,
+    one_round: Callable[[ExpertPipeline], Tree],
 ) -> Tree:
     """Return `total` plus the result of `one_round` on each further window, until all queues are empty."""
     plan = experts.plan
-    pieces, piece_rows, round_rows = experts.buffers
+    pieces, piece_rows, round_rows, _ = experts.buffers
     if not round_rows:
         return total
+    queues = exchange.leftovers or exchange.queues
     # All devices of a program must make the same collectives, so all EP groups run the same number of rounds.
     other_axes = tuple(axis for axis in plan.token_axes if axis not in plan.group.axes)
     longest = queues.lengths.max()
@@ -222,9 +233,10 @@ def _add_overflow_rounds(
     def add_round(state: tuple[jax.Array, Tree]) -> tuple[jax.Array, Tree]:
         first, total = state
         window = queues.window(jnp.full(queues.peers, first), jnp.full(queues.peers, round_rows), round_rows)
-        return first + round_rows, jax.tree.map(jnp.add, total, one_round(replace(pipeline, windows=[window])))
+        more = replace(pipeline, windows=[window], transport=PerAssignment(experts.collectives, [window]))
+        return first + round_rows, jax.tree.map(jnp.add, total, one_round(more))
 
-    first = jnp.int32(pieces * piece_rows)
+    first = jnp.int32(0 if exchange.leftovers else pieces * piece_rows)
     with jax.named_scope(OVERFLOW):
         _, total = jax.lax.while_loop(has_more, add_round, (first, total))
     return total

@@ -18,9 +18,9 @@ from te_cgemm._src.fp8.recipes import current_recipe
 from te_cgemm._src.fp8.sets import make_set
 from te_cgemm._src.ops.grouped_gemm.one_rank import GroupedShare
 from te_cgemm._src.ops.moe import ALL_TO_ALL
-from te_cgemm._src.ops.moe.api import moe
+from te_cgemm._src.ops.moe.api.moe import moe
 from te_cgemm._src.ops.moe.block import MoeResults
-from te_cgemm._src.ops.moe.call import pieces_of
+from te_cgemm._src.ops.moe.call import MoeCall, pieces_of
 from te_cgemm._src.ops.moe.trials import COUNTS, aux_loss_coeff, make_trial, with_groups
 
 _TOKENS = ((DP_AXIS, EP_AXIS), TPSP_AXIS, None)
@@ -91,10 +91,10 @@ class MoeWorkload(Workload):
         if self.mesh.shape[EP_AXIS] == 1:
             return ()
         config = choice[0][FORWARD]
-        # In each pass, every piece is dispatched and combined.
-        return [
-            {Scope(config.name, ALL_TO_ALL, direction): {ALL_TO_ALLS: 2 * pieces_of(config)}} for direction in PASSES
-        ]
+        assert isinstance(self.call, MoeCall)
+        # In each pass, every buffer is dispatched and combined.
+        count = 2 * len(self.call.plan.buffer_lengths(pieces_of(config)))
+        return [{Scope(config.name, ALL_TO_ALL, direction): {ALL_TO_ALLS: count}} for direction in PASSES]
 
     def backends_to_time(self) -> Sequence[str]:
         return [PIPELINE]

@@ -1,0 +1,1 @@
+"""The public functions of a mixture of experts, and the checks on their arguments."""
