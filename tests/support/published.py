@@ -122,12 +122,23 @@ def deepseek_layers(ep, sequence):
     return te.explain(ours, *operands, baseline=alone, **options).to_json()
 
 
+@jax.custom_jvp
+def in_float32(x, kernel):
+    """Logits as precise as ours, with a backward pass in bfloat16."""
+    return jnp.matmul(x, kernel, preferred_element_type=jnp.float32)
+
+
+in_float32.defjvp(
+    lambda given, tangents: (in_float32(*given), jax.jvp(jnp.matmul, given, tangents)[1].astype("float32"))
+)
+
+
 def loss(tpsp, hidden, reduction):
     mesh = h100s(1, tpsp)
     x, kernel = typed(mesh, (1, 8192, hidden), DP, TP), typed(mesh, (hidden, 128256), None, TP)
 
     def by_hand(x, kernel, labels):
-        logits = jax.lax.with_sharding_constraint(x @ kernel, jax.P(DP, None, TP)).astype(jnp.float32)
+        logits = jax.lax.with_sharding_constraint(in_float32(x, kernel), jax.P(DP, None, TP))
         return jax.nn.logsumexp(logits, -1) - jnp.where(labels[..., None] == jnp.arange(128256), logits, 0).sum(-1)
 
     def step_of(losses):

@@ -38,6 +38,18 @@ class ScalingMode(enum.Enum):
     CURRENT_TENSOR_SCALING = Float8CurrentScaling()
     MXFP8_1D_SCALING = MXFP8BlockScaling()
 
+    def is_tensor_scaling(self) -> bool:
+        return self.value is not None and self.value.float8_per_tensor_scaling()
+
+    def is_1d_block_scaling(self) -> bool:
+        return self is ScalingMode.MXFP8_1D_SCALING
+
+    # These four are properties, as they are in Transformer Engine.
+    is_block_scaling = property(is_1d_block_scaling)
+    is_mxfp8_scaling = property(is_1d_block_scaling)
+    is_colwise_transposed = property(is_tensor_scaling)
+    is_nvfp4_scaling = property(lambda self: False)
+
 
 @public_in("te_cgemm")
 class QuantizeMeta:

@@ -17,9 +17,35 @@ class Format(enum.Enum):
     HYBRID = "HYBRID"
 
 
+class _Predicates:
+    """The questions that code written for Transformer Engine asks of a recipe."""
+
+    @classmethod
+    def delayed(cls) -> bool:
+        return issubclass(cls, DelayedScaling)
+
+    @classmethod
+    def float8_current_scaling(cls) -> bool:
+        return issubclass(cls, Float8CurrentScaling)
+
+    @classmethod
+    def float8_per_tensor_scaling(cls) -> bool:
+        return cls.delayed() or cls.float8_current_scaling()
+
+    @classmethod
+    def mxfp8(cls) -> bool:
+        return issubclass(cls, MXFP8BlockScaling)
+
+    @classmethod
+    def _is_a_kind_that_we_lack(cls) -> bool:
+        return False
+
+    nvfp4 = float8_block_scaling = custom = _is_a_kind_that_we_lack
+
+
 @public_in("te_cgemm.recipe")
 @dataclass(frozen=True, kw_only=True)
-class Float8CurrentScaling:
+class Float8CurrentScaling(_Predicates):
     """One scale for each tensor, from its largest magnitude. `fp8_format` is a :class:`Format`."""
 
     fp8_format: Format = Format.HYBRID
@@ -27,7 +53,7 @@ class Float8CurrentScaling:
 
 @public_in("te_cgemm.recipe")
 @dataclass(frozen=True)
-class DelayedScaling:
+class DelayedScaling(_Predicates):
     """One scale for each tensor, from the largest magnitudes of earlier steps.
 
     Args:
@@ -51,7 +77,7 @@ class DelayedScaling:
 
 @public_in("te_cgemm.recipe")
 @dataclass(frozen=True, kw_only=True)
-class MXFP8BlockScaling:
+class MXFP8BlockScaling(_Predicates):
     """A power-of-two scale for each 32 entries along the contracted dim. `fp8_format` is a :class:`Format`."""
 
     fp8_format: Format = Format.E4M3

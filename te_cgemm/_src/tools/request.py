@@ -4,6 +4,7 @@ import abc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
@@ -41,9 +42,15 @@ class Request(abc.ABC):
 
     def __post_init__(self) -> None:
         if self.has_experts:
-            self._refuse(("collective_type", "config"), f"without {_WITH_EXPERTS}")
+            self._refuse(("collective_type",), f"without {_WITH_EXPERTS}")
         else:
             self._refuse(_FOR_EXPERTS, f"with {_WITH_EXPERTS}")
+        if self.configured and _has_experts(self.configured) != self.has_experts:
+            if self.has_experts:
+                raise UsageError(
+                    f"--config {self.config} describes a model without experts. Leave {_WITH_EXPERTS} out."
+                )
+            raise UsageError(f"--config {self.config} describes a mixture of experts. Give only {_WITH_EXPERTS}.")
         for name in self.layer_names:
             op = layer_names()[name]
             if op.sizing.has_experts != self.has_experts:
@@ -62,6 +69,10 @@ class Request(abc.ABC):
     @abc.abstractmethod
     def shapes(self, devices: int, platform: str) -> Shapes:
         """Return the sizes, or raise a `UsageError` if they do not suit the mesh."""
+
+    @cached_property
+    def configured(self) -> Shapes | None:
+        return read_config(self.config) if self.config else None
 
     @property
     def kinds(self) -> list[str]:
@@ -105,7 +116,7 @@ class Request(abc.ABC):
             self.kinds,
             platform,
             in_fp8=bool(self.quantize_recipe),
-            model=read_config(self.config) if self.config else usual,
+            model=self.configured or usual,
             batch=self.batch_size,
             sequence=self.seq_len,
             hidden=self.hidden_in,
@@ -144,7 +155,7 @@ class CheckRequest(Request):
 
     @property
     def layer_names(self) -> Sequence[str]:
-        return self.layer or self._default_layers(has_experts=False)
+        return self.layer or self._default_layers(_has_experts(self.configured))
 
     def shapes(self, devices: int, platform: str) -> Shapes:
         return self.sizing.for_check(self._size_flags(platform, None), self.mesh(devices))
@@ -168,9 +179,11 @@ class SpeedRequest(Request):
     def __post_init__(self) -> None:
         if self.preset not in (None, *PRESETS):
             raise UsageError(f"--preset is {self.preset!r}: give one of {', '.join(PRESETS)}.")
+        if self.config and (self.preset or self.model == "deep"):
+            raise UsageError("--config gives the sizes, so it takes neither --preset nor --model deep. Leave one out.")
         super().__post_init__()
-        if self.preset and _has_experts(self.preset) != self.has_experts:
-            fitting = " or ".join(name for name in PRESETS if _has_experts(name) == self.has_experts)
+        if self.preset and _has_experts(PRESETS[self.preset]) != self.has_experts:
+            fitting = " or ".join(name for name, shapes in PRESETS.items() if _has_experts(shapes) == self.has_experts)
             raise UsageError(f"--preset {self.preset} does not fit {self.model or self.layer}. Give {fitting}.")
         if self.model:
             self._refuse(("layer", "collective_type", "quantize_recipe"), "without --model")
@@ -178,14 +191,12 @@ class SpeedRequest(Request):
             self._refuse(("fsdp_size", "layers"), "with --model")
         if self.model != "gpt":
             self._refuse(_FOR_GPT, "with --model gpt")
-        if self.config and (self.preset or self.model == "deep"):
-            raise UsageError("--config gives the sizes, so it takes neither --preset nor --model deep. Leave one out.")
 
     @property
     def layer_names(self) -> Sequence[str]:
         if self.layer:
             return [self.layer]
-        return self._default_layers(has_experts=bool(self.preset and not self.model and _has_experts(self.preset)))
+        return self._default_layers(not self.model and _has_experts(self.configured or PRESETS.get(self.preset or "")))
 
     @property
     def names_a_whole_block(self) -> bool:
@@ -239,10 +250,8 @@ class SpeedRequest(Request):
     def _model_shapes(self, mesh: MeshSizes, platform: str) -> Shapes:
         if self.model == "deep":
             usual = DEEP
-        elif self.config:
-            usual = read_config(self.config)
         else:
-            usual = PRESETS[self.preset or ("tiny" if platform == "cpu" else "gpt2")]
+            usual = self.configured or PRESETS[self.preset or ("tiny" if platform == "cpu" else "gpt2")]
         groups = mesh.devices // mesh.tpsp
         shapes = usual.overridden(
             batch=self.batch_size or round_up(usual.batch, groups),
@@ -260,9 +269,9 @@ class SpeedRequest(Request):
         return shapes
 
     def _usual_ep(self, devices: int) -> int | None:
-        experts = self.experts or PRESETS[self.preset or self.sizing.preset].router.num_experts
+        experts = self.experts or (self.configured or PRESETS[self.preset or self.sizing.preset]).router.num_experts
         return None if self.enable_data_parallel else math.gcd(devices, experts)
 
 
-def _has_experts(preset: str) -> bool:
-    return bool(PRESETS[preset].router.num_experts)
+def _has_experts(shapes: Shapes | None) -> bool:
+    return bool(shapes and shapes.router.num_experts)

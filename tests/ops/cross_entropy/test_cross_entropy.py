@@ -85,6 +85,50 @@ def test_the_loss_and_both_gradients(mesh, sizes, reduction):
         verify(te.linear_cross_entropy, arrays, placed(mesh, *arrays), reduction)
 
 
+@pytest.mark.parametrize(
+    ("axes", "explicit", "reduction", "backend"),
+    [
+        ({DP: 2, TP: 4}, True, "mean", "auto"),
+        ({DP: 2, TP: 4}, True, "none", "off"),
+        ({"fsdp": 4}, False, "none", "auto"),
+        pytest.param({"fsdp": 2, DP: 2}, True, "mean", "auto", marks=pytest.mark.sweep),
+        pytest.param({"other": 4}, False, "mean", "auto", marks=pytest.mark.filterwarnings("ignore:.*is left to XLA")),
+    ],
+)
+def test_a_bias_a_cap_and_smoothing_on_any_mesh(axes, explicit, reduction, backend):
+    x, kernel, labels = operands(vocabulary=37)
+
+    def by_optax(x, kernel, bias):
+        logits = 2 * jnp.tanh((x @ kernel + bias) / 2)
+        each = optax.softmax_cross_entropy(logits, optax.smooth_labels(jax.nn.one_hot(labels, 37), 0.3))
+        each = jnp.where(labels < 0, 0, each)
+        return each if reduction == "none" else each.sum() / (labels >= 0).sum()
+
+    def ours(x, kernel, bias):
+        return te.linear_cross_entropy(
+            x, kernel, labels, bias=bias, softcap=2, label_smoothing=0.3, reduction=reduction
+        )
+
+    def step(loss):
+        return jax.jit(jax.value_and_grad(lambda *args: jnp.sin(loss(*args)).sum(), (0, 1, 2)))(
+            x, kernel, normal(4, 37)
+        )
+
+    expected = step(by_optax)
+    kinds = (jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto,) * len(axes)
+    with jax.set_mesh(jax.make_mesh(tuple(axes.values()), tuple(axes), kinds)), te.use_backend(backend):
+        jax.tree.map(lambda found, right: assert_close(found, right, 2e-5), step(ours), expected)
+
+
+@pytest.mark.parametrize("backend", ["auto", "off"])
+def test_bfloat16_operands_give_log_probabilities_of_float32_precision(backend):
+    x, kernel, labels = operands(dtype="bfloat16")
+    x *= 16
+    with jax.set_mesh(mesh_of(2, 2)), te.use_backend(backend):
+        found = jax.jit(te.linear_cross_entropy)(x, kernel, labels)
+    np.testing.assert_allclose(found, oracle.cross_entropy(x, kernel, labels, labels, 0)["output"], atol=1e-4)
+
+
 def test_without_a_mesh_and_with_a_padded_table():
     x, kernel, labels = operands()
     arrays = x, kernel, np.minimum(labels, 32)
@@ -183,6 +227,9 @@ def test_no_array_holds_a_devices_logits(reduction):
         ({"labels": np.ones((4, 24), np.float32)}, TypeError, "array of integers"),
         ({"vocabulary_size": 41}, ValueError, "from 1 to 40"),
         ({"z_loss": "1e-4"}, TypeError, "a Python number"),
+        ({"bias": np.ones(16, np.float32)}, ValueError, "one for each column"),
+        ({"softcap": 0}, ValueError, "None for no cap"),
+        ({"label_smoothing": 10}, ValueError, "from 0 to 1"),
         ({"reduction": "average"}, ValueError, "'none', 'sum', 'mean'"),
     ],
 )

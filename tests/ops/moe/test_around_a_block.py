@@ -1,6 +1,5 @@
 """The block in Flax, on named meshes, and under JAX's transformations."""
 
-import os
 from functools import partial
 
 import flax.linen as nn
@@ -9,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.ad_checkpoint import print_saved_residuals
-from jobs import SUPPORT, missing
-from layers import assert_close, collectives_in, place
+from layers import collectives_in, place
 from mixtures import SMALL, assert_right, assert_same, favouring, mesh_with, operands, plain, step_of
 
 import te_cgemm as te
@@ -201,23 +199,3 @@ def test_the_batchs_logical_axis_includes_ep_but_a_rule_without_it_still_holds()
         assert te.flax.extend_logical_axis_rules(own)[:2] == own
     with pytest.raises(ValueError, match=r"as dp \* ep x tpsp"):
         te.make_mesh(ep=3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("model", ["Mixtral", "DeepseekV3"])
-def test_the_block_of_transformers_gives_the_same_output_and_gradients(jobs, model):
-    python = os.environ.get("TEST_TRANSFORMERS_PYTHON") or missing(
-        "a Python with transformers in TEST_TRANSFORMERS_PYTHON"
-    )
-    given, options = operands(experts=16), {"num_experts": 16, "num_experts_per_tok": 4}
-    if model == "DeepseekV3":
-        given["expert_bias"] = np.linspace(-0.2, 0.2, 16, dtype="f")
-        options |= {"score_function": "sigmoid", "num_groups": 4, "group_topk": 2, "scaling_factor": 2.5}
-    np.savez(jobs.folder / "given.npz", **given)
-    assert (job := jobs.run(python, SUPPORT / "transformers_mixture.py", model)).status == 0, job.text
-    with jax.set_mesh(mesh_with(dp=2, ep=4)):
-        found, _ = step_of(partial(te.moe, **options))(given)
-    expected = np.load(jobs.folder / "expected.npz")
-    assert set(expected) == {"y", "x", "gate_kernel", "wi", "wo"}
-    for name, value in expected.items():
-        assert_close(found[name], value, 2e-5, name)

@@ -72,7 +72,7 @@ def test_the_oracle_catches_a_fault_that_the_reference_shares(sizes, monkeypatch
     ("method", "change", "tensors"),
     [
         (None, None, set()),
-        ("_d_logits", lambda d_logits: d_logits.at[:, -1].set(0), {"d_x", "d_kernel"}),
+        ("_d_logits", lambda d_logits: d_logits.at[:, -1].set(0), {"d_x", "d_kernel", "d_bias"}),
         pytest.param("_accumulate_wgrad", lambda total: total / 2, {"d_kernel"}, marks=pytest.mark.sweep),
         pytest.param("_summary", lambda each: each.at[:, 2].set(0), {"output"}, marks=pytest.mark.sweep),
     ],

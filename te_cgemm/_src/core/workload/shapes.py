@@ -36,6 +36,8 @@ class Shapes:
         given_head_size: The size of a head, if the heads do not add up to `hidden`, as in Gemma.
         remat: "none", "minimal" to save the results of the layers' GEMMs, or "full" to save only each block's input.
         router: The number of experts, and how tokens are routed to them. By default the model has no experts.
+        tied: Whether the output layer shares the embedding's weights.
+        rotary: Whether attention rotates by position, in place of a learned embedding of the positions.
     """
 
     hidden: int
@@ -50,6 +52,8 @@ class Shapes:
     given_head_size: int | None = None
     remat: str = "none"
     router: Router = dataclasses.field(default_factory=Router)
+    tied: bool = True
+    rotary: bool = False
 
     @property
     def head_size(self) -> int:

@@ -23,6 +23,7 @@ from jax.lax import optimization_barrier as fence
 from jax.typing import DTypeLike
 
 from te_cgemm._src.core.collectives import Collectives
+from te_cgemm._src.ops.cross_entropy.formula import Formula
 
 _FEWEST_PIECES = 4
 _MOST_PIECES = 8  # More pieces add to the wgrad more often, and round it each time.
@@ -36,34 +37,40 @@ class Normalizer(NamedTuple):
     log_total: jax.Array
 
 
+class Head(NamedTuple):
+    """The parameters that give the logits, or their gradients."""
+
+    weights: jax.Array
+    bias: jax.Array | None
+
+
 @dataclass(frozen=True)
 class Pieces:
     """The loss on one device. Its methods take this device's tokens, and its slice of the vocabulary."""
 
     collectives: Collectives
-    vocabulary: int  # Later columns are padding.
-    z_loss: float
+    formula: Formula
     precision: PrecisionLike
     partial_dtype: DTypeLike  # The dtype in which gradients are added up over pieces and devices.
 
-    def losses(self, x: jax.Array, weights: jax.Array, labels: jax.Array) -> jax.Array:
+    def losses(self, x: jax.Array, head: Head, labels: jax.Array) -> jax.Array:
         """Return the loss of each token."""
         x_pieces = self._cut_tokens(x, labels)
         label_pieces = self._cut_and_gather(labels, fill=-1)
         gathered = self.collectives.all_gather(x_pieces[0], 0)
         losses = []
         for i, piece_labels in enumerate(label_pieces):
-            logits = self._dot(gathered, weights, (1, 0), x.dtype)
+            logits = self._logits(gathered, head)
             summary = self._summary(logits, piece_labels)
-            gathered, summary, weights = fence((self._gather_next(x_pieces, i), summary, weights))
+            gathered, summary, head = fence((self._gather_next(x_pieces, i), summary, head))
             piece_losses, _ = self._finish_softmax(summary, piece_labels)
             losses.append(piece_losses)
         return _joined(losses, len(x))
 
     def with_gradients(
-        self, x: jax.Array, weights: jax.Array, labels: jax.Array, cotangent: jax.Array
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Return the losses, the dgrad, and this device's term of the wgrad.
+        self, x: jax.Array, head: Head, labels: jax.Array, cotangent: jax.Array
+    ) -> tuple[jax.Array, jax.Array, Head]:
+        """Return the losses, the dgrad, and this device's terms of the head's gradients.
 
         `cotangent` has an entry for each token, or is one number for all of them.
         """
@@ -74,43 +81,54 @@ class Pieces:
         losses = []
         dgrads = []
         wgrad = None
+        d_bias = None if head.bias is None else jnp.zeros_like(head.bias)
         for i, (piece_labels, piece_cotangent) in enumerate(zip(label_pieces, cotangents, strict=True)):
-            logits = self._dot(gathered, weights, (1, 0), x.dtype)
+            logits = self._logits(gathered, head)
             piece_losses, normalizer = self._finish_softmax(self._summary(logits, piece_labels), piece_labels)
             d_logits = self._d_logits(logits, normalizer, piece_labels, piece_cotangent)
+            if d_bias is not None:
+                d_bias += d_logits.sum(0)
+            d_logits = d_logits.astype(x.dtype)
 
-            partial_dgrad = self._dot(d_logits, weights, (1, 1), self.partial_dtype)
+            partial_dgrad = self._dot(d_logits, head.weights, (1, 1), self.partial_dtype)
             next_gathered = self._gather_next(x_pieces, i)
             next_gathered, partial_dgrad, d_logits = fence((next_gathered, partial_dgrad, d_logits))
 
             wgrad = self._accumulate_wgrad(wgrad, gathered, d_logits)
             dgrad = self.collectives.reduce_scatter(partial_dgrad, 0)
-            dgrad, wgrad, gathered = fence((dgrad, wgrad, next_gathered))
+            dgrad, wgrad, d_bias, gathered = fence((dgrad, wgrad, d_bias, next_gathered))
             losses.append(piece_losses)
             dgrads.append(dgrad)
         assert wgrad is not None
-        return _joined(losses, len(x)), _joined(dgrads, len(x)), wgrad
+        return _joined(losses, len(x)), _joined(dgrads, len(x)), Head(wgrad, d_bias)
+
+    def _logits(self, rows: jax.Array, head: Head) -> jax.Array:
+        logits = self._dot(rows, head.weights, (1, 0), jnp.promote_types(rows.dtype, jnp.float32))
+        if head.bias is not None:
+            logits += head.bias[None]
+        softcap = self.formula.softcap
+        return softcap * jnp.tanh(logits / softcap) if softcap else logits
 
     def _summary(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
         """Return [1, 3, tokens], all that the softmax needs of this slice of the vocabulary.
 
-        The three are the largest logit, the sum of exponentials relative to it, and the label's logit or else zero.
+        The three are the largest logit, the sum of exponentials relative to it, and the logits weighted by the target.
         """
         masked, columns = self._mask_padding(logits)
         largest = jnp.maximum(masked.max(1), jnp.finfo(masked.dtype).min)  # A whole slice may be minus infinity.
         total = jnp.exp(masked - largest[:, None]).sum(1)
-        label_logit = jnp.where(columns == labels[:, None], masked, 0).sum(1)
-        return jnp.stack([largest, total, label_logit])[None]
+        target = self._target(columns, labels, logits.dtype)
+        return jnp.stack([largest, total, jnp.where(target > 0, target * masked, 0).sum(1)])[None]
 
     def _finish_softmax(self, summary: jax.Array, labels: jax.Array) -> tuple[jax.Array, Normalizer]:
         """Gather all slices' summaries. Return the losses of this device's tokens, and the normalizers of all."""
-        slice_largest, slice_totals, label_logits = jnp.unstack(self.collectives.all_gather(summary, 0), axis=1)
+        slice_largest, slice_totals, target_logits = jnp.unstack(self.collectives.all_gather(summary, 0), axis=1)
         largest = slice_largest.max(0)
         log_total = jnp.log((slice_totals * jnp.exp(slice_largest - largest)).sum(0))
-        log_total = jnp.where(labels < self.vocabulary, log_total, jnp.nan)
-        losses = log_total - (label_logits.sum(0) - largest)
-        if self.z_loss:  # The square may overflow where the loss is finite.
-            losses += self.z_loss * jnp.square(largest + log_total)
+        log_total = jnp.where(labels < self.formula.vocabulary, log_total, jnp.nan)
+        losses = log_total - (target_logits.sum(0) - largest)
+        if self.formula.z_loss:  # The square may overflow where the loss is finite.
+            losses += self.formula.z_loss * jnp.square(largest + log_total)
         losses = jnp.where(labels < 0, 0, losses)
         own_losses = losses.reshape(self.collectives.group.size, -1)[self.collectives.rank()]
         return own_losses, Normalizer(largest, log_total)
@@ -120,17 +138,26 @@ class Pieces:
     ) -> jax.Array:
         masked, columns = self._mask_padding(logits)
         slope = jnp.exp(masked - normalizer.largest[:, None] - normalizer.log_total[:, None])
-        if self.z_loss:
-            slope *= 1 + 2 * self.z_loss * (normalizer.largest + normalizer.log_total)[:, None]
-        slope -= (columns == labels[:, None]).astype(slope.dtype)
-        return jnp.where(labels[:, None] < 0, 0, slope * jnp.reshape(cotangent, (-1, 1))).astype(logits.dtype)
+        if self.formula.z_loss:
+            slope *= 1 + 2 * self.formula.z_loss * (normalizer.largest + normalizer.log_total)[:, None]
+        slope -= self._target(columns, labels, slope.dtype)
+        if softcap := self.formula.softcap:
+            slope *= 1 - jnp.square(logits / softcap)
+        return jnp.where(labels[:, None] < 0, 0, slope * jnp.reshape(cotangent, (-1, 1)))
+
+    def _target(self, columns: jax.Array, labels: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """Return the probabilities that each token should give to this slice of the vocabulary."""
+        vocabulary, _, _, smoothing = self.formula
+        is_label = (columns == labels[:, None]).astype(dtype)
+        if not smoothing:
+            return is_label
+        return (1 - smoothing) * is_label + smoothing / vocabulary * (columns < vocabulary).astype(dtype)
 
     def _mask_padding(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Return the logits in float32 or wider, with minus infinity for padding, and each column's global index."""
+        """Return the logits with minus infinity for padding, and each column's global index."""
         width = logits.shape[1]
-        accumulator_dtype = jnp.promote_types(logits.dtype, jnp.float32)
         columns = (self.collectives.rank() * width + jnp.arange(width))[None]
-        return jnp.where(columns < self.vocabulary, logits.astype(accumulator_dtype), -jnp.inf), columns
+        return jnp.where(columns < self.formula.vocabulary, logits, -jnp.inf), columns
 
     def _dot(self, lhs: jax.Array, rhs: jax.Array, contracted: tuple[int, int], dtype: DTypeLike) -> jax.Array:
         lhs_dim, rhs_dim = contracted

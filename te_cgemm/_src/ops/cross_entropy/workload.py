@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,8 @@ from te_cgemm._src.ops.cross_entropy import oracle
 from te_cgemm._src.ops.cross_entropy.api import linear_cross_entropy
 from te_cgemm._src.ops.linear.workload import SEQ_SHARDED
 
-_Z_LOSS = 0.05  # Far more than is usual, so that `check` sees an error in its term.
+# Far stronger than is usual, so that `check` sees an error in any of their terms.
+_CHECKED_OPTIONS: dict[str, Any] = {"z_loss": 0.05, "softcap": 4.0, "label_smoothing": 0.2}
 _IGNORED_SHARE = 0.1  # About this many tokens have no label.
 
 
@@ -39,11 +41,12 @@ class LossWorkload(Workload):
         labels = self.field(
             "labels", (shapes.batch, shapes.sequence), (DP_AXIS, None), deviation, (lowest + highest) / 2
         )
-        return {
+        fields = {
             "x": self.field("x", (shapes.batch, shapes.sequence, shapes.hidden), SEQ_SHARDED, mean=0.25),
             "kernel": self.field("kernel", (shapes.hidden, shapes.ffn), (None, TPSP_AXIS), shapes.hidden**-0.5),
             "labels": replace(labels, dtype=jnp.dtype("int32")),
         }
+        return fields | {"bias": self.field("bias", (shapes.ffn,), (TPSP_AXIS,), 0.5)} if self.for_check else fields
 
     @property
     def cotangent(self) -> Field:
@@ -55,10 +58,7 @@ class LossWorkload(Workload):
         return Field("cotangent", (*x.shape[:2], 1), x.spec, jnp.dtype("float32"), self.seed, mean / 2, mean)
 
     def apply(self, operands: Arrays, collective: bool, state: None = None) -> jax.Array:
-        z_loss = _Z_LOSS if self.for_check else 0.0
-        loss = linear_cross_entropy(
-            operands["x"], operands["kernel"], operands["labels"], z_loss=z_loss, reduction=self.reduction
-        )
+        loss = linear_cross_entropy(**operands, reduction=self.reduction, **_CHECKED_OPTIONS if self.for_check else {})
         return jnp.broadcast_to(loss[..., None], self.cotangent.shape) if self.for_check else loss
 
     def variants_to_check(self) -> Sequence[Workload]:
@@ -100,8 +100,13 @@ class LossWorkload(Workload):
             cotangent = self.cotangent.take(sample)[..., 0]
         x = self.fields["x"].take(sample)
         kernel = self.fields["kernel"].take()
-        results = oracle.cross_entropy(x, kernel, labels, cotangent, _Z_LOSS)
+        results = oracle.cross_entropy(
+            x, kernel, labels, cotangent, bias=self.fields["bias"].take(), **_CHECKED_OPTIONS
+        )
         output = np.full(labels.shape, results["output"].sum() / count) if is_mean else results["output"]
-        blocks = np.split(results["d_kernel"], self.mesh.shape[TPSP_AXIS], axis=1)
-        by_block = {("d_kernel", i * block.shape[1]): block for i, block in enumerate(blocks)}
+        by_block = {
+            (name, i * block.shape[-1]): block
+            for name in ("d_kernel", "d_bias")
+            for i, block in enumerate(np.split(results[name], self.mesh.shape[TPSP_AXIS], axis=-1))
+        }
         return Expected(self._positions, {"output": output[..., None], "d_x": results["d_x"]}, by_block)

@@ -141,6 +141,7 @@ def make_plan(
     out_dtype: DTypeLike | None = None,
     may_have_siblings: bool = False,
     overlap_scope_admits: Callable[[AnyMesh, Axes], bool] = lambda mesh, token_axes: False,
+    needs_tpsp: bool = True,
 ) -> Plan:
     op = requests[0].op
     if mesh is None:
@@ -149,7 +150,7 @@ def make_plan(
             "or pass noop_collective_op_set to run on one device."
         )
     roles = roles_of(mesh)
-    group = _plan_group(op, mesh, roles)
+    group = _plan_group(op, mesh, roles, needs_tpsp)
     tokens = _plan_tokens(token_shape, token_hints, sequence_first, mesh, roles)
     length = token_shape[tokens.sequence_dim]
     if op.is_reduce_scatter and group.axes[0] in mesh.manual_axes and length % group.size:
@@ -196,9 +197,9 @@ def _dp_axes(tokens: Tokens, weight: WeightsPlan, mesh: AnyMesh) -> Axes:
     return tuple(axis for axis in axes_in(tokens.layout) if axis not in elsewhere and mesh.shape[axis] > 1)
 
 
-def _plan_group(op: CollectiveOp, mesh: AnyMesh, roles: Roles) -> Group:
+def _plan_group(op: CollectiveOp, mesh: AnyMesh, roles: Roles, needs_tpsp: bool) -> Group:
     axes = roles.tpsp
-    if not axes:
+    if needs_tpsp and not axes:
         raise ValueError(
             f"{op} needs a TPSP axis, and tpsp_resource names none of the mesh's axes {mesh.axis_names}. Call one "
             f"{TPSP_AXIS!r}, or name it with `te_cgemm.autocast(mesh_resource=MeshResource(tpsp_resource=...))`."
@@ -255,7 +256,7 @@ def _choose_split_dim(request: WeightsRequest, mesh: AnyMesh, tpsp: Axes) -> int
     gathers = request.op.is_all_gather
     candidates = list(range(request.contracting, len(shape)) if gathers else range(request.contracting))
     hinted = [dim for dim in _hinted_dims(request.hints, tpsp) if dim in candidates]
-    size = 1 if tpsp[0] in mesh.manual_axes else size_of(tpsp, mesh)
+    size = size_of(without((tpsp,), mesh.manual_axes)[0], mesh)
     if request.split_dim is not None:
         candidates = [request.split_dim]
     elif hinted:

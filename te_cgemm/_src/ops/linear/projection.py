@@ -86,7 +86,7 @@ class Projection:
         return WeightsRequest(self.argument, op, stored.shape, contracting, hints, self.split_dim, reduced, recipe)
 
 
-def plan_for(x: jax.Array, projections: Sequence[Projection]) -> Plan | FallbackReason:
+def plan_for(x: jax.Array, projections: Sequence[Projection], needs_tpsp: bool = True) -> Plan | FallbackReason:
     """Return the plan for one layer, for several that share a gather of x, or for an MLP. Or say why there is none."""
     if unsplittable := _nothing_to_split(x, projections):
         return unsplittable
@@ -108,6 +108,7 @@ def plan_for(x: jax.Array, projections: Sequence[Projection]) -> Plan | Fallback
         out_dtype=settings.out_dtype,
         may_have_siblings=len(projections) == 1 and settings.op.is_all_gather and not first.owns_input,
         overlap_scope_admits=partial(admits, (x, parameters)),
+        needs_tpsp=needs_tpsp,
     )
     return vmap_obstacle(plan) or plan
 

@@ -64,6 +64,7 @@ class ExpertPipeline:
     gemms: GroupedGemms
     activation: GatedActivation
     weighs_inputs: bool  # The routing weights multiply the experts' inputs, and not their results.
+    is_transposed: bool  # The weights are [experts, outputs, inputs].
     up_quantizers: QuantizerSet
     down_quantizers: QuantizerSet
     dtype: DTypeLike
@@ -143,6 +144,8 @@ class ExpertPipeline:
 
     def wgrad(self, terms: Sequence[tuple[ScaledOperand, ScaledOperand, jax.Array]]) -> jax.Array:
         """Return the wgrad of several pieces together, from one grouped GEMM. A term is (inputs, cotangent, bounds)."""
+        if self.is_transposed:
+            terms = [(cotangent, inputs, bounds) for inputs, cotangent, bounds in terms]
         return self.gemms.outer(terms, self.dtype, self.load.times(len(terms)))
 
     def _with_bias(self, piece: int, hidden: Parts) -> Parts:
@@ -256,6 +259,7 @@ class ExpertPipeline:
         return total, received_leading, side_result
 
     def _multiply(self, piece: int, rows: ScaledOperand, weights: ScaledOperand, contracted: int) -> jax.Array:
+        contracted = _FORWARD_DIM + _DGRAD_DIM - contracted if self.is_transposed else contracted
         return self.gemms.multiply(rows, weights, self.windows[piece].bounds, contracted, self.dtype, self.load)
 
     def _send(self, buffer: jax.Array | None, in_slot_order: bool = False) -> jax.Array | None:

@@ -80,6 +80,7 @@ class ExpertPlan(RoutingPlan):
     span: int  # If the group spans hosts, how many of its devices each host has. Otherwise it is 1.
     hidden: int
     ffn: int
+    is_transposed: bool  # The weights are [experts, outputs, inputs].
     dtype: np.dtype
     capacity: int | None
     headroom: float
@@ -208,7 +209,6 @@ def make_plan(
             "MeshResource, such as ep_resource.",
             stacklevel=3,
         )
-    _, ffn, hidden = wo.shape
     return ExpertPlan(
         mesh,
         group,
@@ -220,8 +220,9 @@ def make_plan(
         experts=experts,
         spread=spread,
         span=devices_per_host(group.axes, mesh),
-        hidden=hidden,
-        ffn=ffn,
+        hidden=wo.shape[wo.hidden_dim],
+        ffn=wo.shape[3 - wo.hidden_dim],
+        is_transposed=wo.hidden_dim == 1,
         dtype=dtype,
         capacity=capacity,
         headroom=headroom,

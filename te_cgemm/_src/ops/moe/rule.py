@@ -193,6 +193,7 @@ def _make_pipelines(
             gemms=experts.gemms,
             activation=experts.activation,
             weighs_inputs=experts.weighs_inputs,
+            is_transposed=plan.is_transposed,
             up_quantizers=experts.up_quantizers,
             down_quantizers=experts.down_quantizers,
             dtype=plan.dtype,

@@ -16,6 +16,8 @@ class ExpertSizing(Sizing):
         # Each device has enough experts for all of a token's assignments.
         router = Router(4 * max(2, mesh.ep or 1), 3)
         sequence = max(32, tokens // mesh.devices)
+        if flags.model:
+            hidden, ffn, router = flags.model.hidden, flags.model.ffn, flags.model.router
         shapes = _fitted(Shapes(hidden, ffn, 1, sequence, router=router), flags, mesh)
         _require_within_the_oracles_reach(shapes)
         return shapes

@@ -91,7 +91,11 @@ class Block(nn.Module):
 
         def attend(x: jax.Array) -> jax.Array:
             projected, _ = qkv(x)
-            return out(causal_attention(projected, ("batch", None, "heads"), may_fuse=not self.is_initializing()))
+            return out(
+                causal_attention(
+                    projected, ("batch", None, "heads"), shapes.rotary, may_fuse=not self.is_initializing()
+                )
+            )
 
         attended, overlapped_mlp = mlp.overlap_with(attend, x)
         x += attended
@@ -102,8 +106,8 @@ class Block(nn.Module):
 class Gpt(nn.Module):
     """A decoder-only transformer for Flax Linen, sharded over DP, FSDP and TPSP.
 
-    Its blocks are scanned, its positions are learned, and its output layer shares the embedding's weights. Apply it
-    under `jax.set_mesh(mesh)` and `flax.linen.logical_axis_rules(RULES)`.
+    Its blocks are scanned and interleaved. Apply it under `jax.set_mesh(mesh)` and
+    `flax.linen.logical_axis_rules(RULES)`.
 
     Args:
         shapes: The model's sizes. `shapes.sequence` is the longest sequence that it takes.
@@ -155,9 +159,11 @@ class Gpt(nn.Module):
 
         table = param("embedding", _INIT, (padded_vocabulary(shapes), shapes.hidden), "vocabulary", "embed")
         table = table.astype(self.dtype)
-        positions = param("positions", _INIT, (shapes.sequence, shapes.hidden), "sequence", "embed").astype(self.dtype)
-        embedded = constrain(table, ("vocabulary", None))[tokens]
-        x = constrain(embedded + positions[: tokens.shape[1]], TOKENS)
+        x = constrain(table, ("vocabulary", None))[tokens]
+        if not shapes.rotary:
+            positions = param("positions", _INIT, (shapes.sequence, shapes.hidden), "sequence", "embed")
+            x += positions.astype(self.dtype)[: tokens.shape[1]]
+        x = constrain(x, TOKENS)
         policy = te_gemms_saveable if shapes.remat == "minimal" else None
         blocks = nn.scan(
             Block if shapes.remat == "none" else nn.remat(Block, prevent_cse=False, policy=policy),
@@ -169,7 +175,10 @@ class Gpt(nn.Module):
         x, _ = interleave(blocks(shapes, self.collective, name="blocks"))(x, None)
         gamma = param("scale", nn.initializers.ones, (shapes.hidden,))
         beta = None if shapes.gated else param("ln_bias", nn.initializers.zeros, (shapes.hidden,))
-        return normalize(x, gamma, beta, shapes.norm_type, False, EPSILON), table.T
+        head = (
+            table.T if shapes.tied else param("head_kernel", _INIT, table.shape[::-1], *_HEAD_AXES).astype(self.dtype)
+        )
+        return normalize(x, gamma, beta, shapes.norm_type, False, EPSILON), head
 
     @nn.nowrap
     def example_batch(self) -> dict[str, jax.Array]:

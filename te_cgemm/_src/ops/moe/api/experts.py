@@ -47,6 +47,7 @@ def apply_experts(
     *,
     activation: str | Sequence[str] | GatedFunction = "silu",
     weigh_inputs: bool = False,
+    transposed_weights: bool = False,
     num_groups: int | None = None,
     group_topk: int | None = None,
     headroom: float = HEADROOM,
@@ -77,6 +78,8 @@ def apply_experts(
             and up, or a function of the two that treats each row by itself and holds no parameters. "clamped_silu" is
             gpt-oss's, which also clamps up and adds one to it.
         weigh_inputs: The weights multiply the experts' inputs, as in Llama 4, and not their results.
+        transposed_weights: The last two dims of `wi` and of `wo` are swapped, as PyTorch stores them. Their logical
+            axes keep the order above.
         num_groups, group_topk: Those of your router, if it limits each token to some groups of experts. They let
             the buffers be smaller, and change no result.
         headroom: How many times its even share one device may send to another at full speed. More costs memory and
@@ -95,7 +98,16 @@ def apply_experts(
     gated = GatedActivation(activation) if callable(activation) else GatedActivation.named("activation", activation)
     names = checkpoint_names([dispatch_checkpoint_name], [wi_checkpoint_name], [wo_checkpoint_name])
     axes = input_axes, wi_kernel_axes, wo_kernel_axes
-    options = ExpertOptions(gated, bool(weigh_inputs), headroom, recv_capacity_per_rank, quantizer_sets, names, *axes)
+    options = ExpertOptions(
+        gated,
+        bool(weigh_inputs),
+        headroom,
+        recv_capacity_per_rank,
+        quantizer_sets,
+        names,
+        *axes,
+        bool(transposed_weights),
+    )
     with roles_if_there_is_a_mesh(mesh_resource):
         x = checked_tokens(x)
         if not jnp.issubdtype(getattr(indices, "dtype", float), jnp.integer):
@@ -103,7 +115,7 @@ def apply_experts(
         if indices.shape[:-1] != x.shape[:-1] or not indices.size:
             raise ValueError(f"indices has shape {indices.shape}: pass k of them for each token of x, {x.shape[:-1]}.")
         weights = arguments.shaped("weights", weights, indices.shape, "one for each of the indices")
-        parameters = checked_parameters(x.shape[-1], None, wi, wo, wi_0_bias, wi_1_bias, wo_bias)
+        parameters = checked_parameters(x.shape[-1], None, wi, wo, wi_0_bias, wi_1_bias, wo_bias, transposed_weights)
         count = len(parameters.wo) * devices_with_other_experts()
         spread = Spread(indices.shape[-1], *checked_groups(num_groups, group_topk, count, indices.shape[-1]))
         x, experts = planned(options, x, parameters, count, spread, (indices, weights))
@@ -125,6 +137,7 @@ class ExpertOptions:
     input_axes: LogicalAxes
     wi_axes: LogicalAxes
     wo_axes: LogicalAxes
+    is_transposed: bool = False
 
 
 def planned(
@@ -149,8 +162,8 @@ def planned(
         mesh,
         x.shape[:-1],
         (known_layout(x, x_layout) or ())[:-1],
-        _describe_weights("wi_kernel_axes", options.wi_axes, parameters.wi[0], hidden_dim=1),
-        _describe_weights("wo_kernel_axes", options.wo_axes, parameters.wo, hidden_dim=2),
+        _describe_weights("wi_kernel_axes", options.wi_axes, parameters.wi[0], 1, options.is_transposed),
+        _describe_weights("wo_kernel_axes", options.wo_axes, parameters.wo, 2, options.is_transposed),
         constant_axes((x, parameters, others), mesh),
         experts=count,
         spread=spread,
@@ -196,24 +209,31 @@ def checked_parameters(
     wi_0_bias: jax.Array | None,
     wi_1_bias: jax.Array | None,
     wo_bias: jax.Array | None,
+    is_transposed: bool = False,
 ) -> ExpertParameters:
     """Check the arrays' shapes. `experts` is the number of those whose weights the caller has, if it is known."""
     wo = arguments.floating("wo", wo)
     if wo.ndim != 3 or not wo.size:
         raise ValueError(f"wo has shape {wo.shape}: pass [experts, ffn, hidden].")
     experts = experts or len(wo)
-    ffn = wo.shape[1]
+    ffn = wo.shape[2 if is_transposed else 1]
+    lengths = {"experts": experts, "hidden": hidden, "ffn": ffn, "2 * ffn": 2 * ffn}
+
+    def matrices(argument: str, array: jax.Array, inputs: str, outputs: str) -> jax.Array:
+        dims = ("experts", outputs, inputs) if is_transposed else ("experts", inputs, outputs)
+        return arguments.shaped(argument, array, tuple(lengths[dim] for dim in dims), f"[{', '.join(dims)}]")
+
     if not isinstance(wi, tuple | list):
-        wi = (arguments.shaped("wi", wi, (experts, hidden, 2 * ffn), "[experts, hidden, 2 * ffn]"),)
+        wi = (matrices("wi", wi, "hidden", "2 * ffn"),)
     elif len(wi) == 2:
-        wi = tuple(arguments.shaped("wi", part, (experts, hidden, ffn), "[experts, hidden, ffn]") for part in wi)
+        wi = tuple(matrices("wi", part, "hidden", "ffn") for part in wi)
     else:
         raise ValueError(f"wi has {len(wi)} parts: pass one array, or the pair (gate, up).")
     wi_0_bias = arguments.optional_shaped("wi_0_bias", wi_0_bias, (experts, ffn), "[experts, ffn]")
     wi_1_bias = arguments.optional_shaped("wi_1_bias", wi_1_bias, (experts, ffn), "[experts, ffn]")
     return ExpertParameters(
         wi=wi,
-        wo=arguments.shaped("wo", wo, (experts, ffn, hidden), "[experts, ffn, hidden]"),
+        wo=matrices("wo", wo, "ffn", "hidden"),
         wi_bias=_stack_biases(wi_0_bias, wi_1_bias),
         wo_bias=arguments.optional_shaped("wo_bias", wo_bias, (experts, hidden), "[experts, hidden]"),
     )
@@ -227,8 +247,13 @@ def logical_layout(argument: str, axes: LogicalAxes, array: jax.Array) -> Layout
     return resolve(argument, known_names(axes), array.ndim, ambient_mesh())
 
 
-def _describe_weights(argument: str, axes: LogicalAxes, array: jax.Array, hidden_dim: int) -> StoredWeights:
+def _describe_weights(
+    argument: str, axes: LogicalAxes, array: jax.Array, hidden_dim: int, is_transposed: bool
+) -> StoredWeights:
     named = logical_layout(argument, axes, array)
+    if is_transposed:
+        named = named and (named[0], named[2], named[1])
+        hidden_dim = 3 - hidden_dim
     return StoredWeights(array.shape, named, typed_layout(array), reduced_axes(array), hidden_dim)
 
 

@@ -194,3 +194,19 @@ def test_a_te_checkpoint_gives_the_same_outputs_and_gradients(name, options, col
     expected = results(original)
     with jax.set_mesh(mesh_of(2, 2)):
         jax.tree.map(lambda a, b: assert_close(a, b, 2e-5), results(ours), expected)
+
+
+def test_recipes_and_scaling_modes_answer_as_tes_do():
+    from transformer_engine.common import recipe
+    from transformer_engine.jax.quantize import ScalingMode
+
+    def answers(value, names):
+        return {name: answer() if callable(answer := getattr(value, name)) else answer for name in names}
+
+    of_recipes = [name for name, member in vars(recipe.Recipe).items() if isinstance(member, classmethod)]
+    of_modes = [name for name in vars(ScalingMode) if name.startswith("is_")]
+    assert min(len(of_recipes), len(of_modes)) >= 6
+    for name in ("DelayedScaling", "Float8CurrentScaling", "MXFP8BlockScaling"):
+        assert answers(getattr(te.recipe, name)(), of_recipes) == answers(getattr(recipe, name)(), of_recipes)
+    for mode in te.ScalingMode:
+        assert answers(mode, of_modes) == answers(ScalingMode[mode.name], of_modes)
