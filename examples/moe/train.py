@@ -17,8 +17,8 @@ import te_cgemm as te
 
 EXPERTS, PER_TOKEN, HIDDEN, FFN = 16, 2, 32, 64
 BATCH, SEQUENCE = 16, 32
-BIAS_RATE = 0.005
-OPTIMIZER = optax.adam(3e-3)
+BIAS_RATE = 0.01
+OPTIMIZER = optax.adam(optax.exponential_decay(5e-3, 50, 0.4))
 Tree = dict[str, Any]
 
 

@@ -85,6 +85,11 @@ def in_loops(report, axis):
     return [each for each in report["collectives"] if each["axes"] == [axis] and each["repeats"] > 1]
 
 
+def assert_stated(text):
+    is_stated = text in " ".join(PAGE.read_text(encoding="utf-8").split())
+    assert is_stated, text
+
+
 def temporary(report):
     return report["memory"]["temporary_bytes"]
 
@@ -135,10 +140,38 @@ def test_a_mixture_hides_the_stated_share_of_what_whole_all_to_alls_expose(name)
     assert exposed(plain, kind="all-to-all") < plain["gemm_seconds"]  # So all of it could be hidden.
     hidden = 1 - exposed(ours, kind="all-to-all") / exposed(plain, kind="all-to-all")
     title = {"mixtral": "Mixtral", "deepseek": "DeepSeek"}[name]
-    assert f"{title} hides {hidden:.1%}" in " ".join(PAGE.read_text(encoding="utf-8").split())
+    assert_stated(f"{title} hides {hidden:.1%}")
     assert ours["memory"]["peak_bytes"] <= plain["memory"]["peak_bytes"]
     assert (ours["repeats_work"], list(ours["unpriced"])) == (False, ["sort"])
     assert any("Routing is even" in each for each in ours["assumptions"])
+
+
+@pytest.mark.parametrize("name", on_its_jax("deepseek", "deepseek_across_hosts"))
+def test_a_token_is_sent_once_to_each_device_or_host(name):
+    def sent(report, crosses_hosts):
+        return sum(each["bytes"] for each in report["collectives"] if each["crosses_hosts"] == crosses_hosts)
+
+    ours, plain = reports(name)
+    if name == "deepseek":
+        share = sent(ours, False) / sent(plain, False)
+    else:  # Of the 31 peers of a plain all-to-all, 7 are on the same host.
+        share = sent(ours, True) / (sent(plain, True) * 24 / 31)
+    assert (share <= 0.6, temporary(ours) <= temporary(plain)) == (True, True)
+    assert_stated(f"{share:.0%} of the {'bytes at EP 8' if name == 'deepseek' else 'bytes between hosts'}")
+
+
+@pytest.mark.parametrize("name", on_its_jax("deepseek_on_8", "deepseek_on_32"))
+def test_halves_hide_the_stated_share_of_what_a_mixture_leaves_exposed(name):
+    ours, alone = reports(name)
+    hidden = 1 - exposed(ours, kind="all-to-all") / exposed(alone, kind="all-to-all")
+    assert_stated(f"{hidden:.0%} at EP {name.rpartition('_')[2]}")
+
+
+@pytest.mark.parametrize("name", on_its_jax("stack", "stack_forward", "short_step"))
+def test_halves_need_at_most_a_twentieth_more_memory(name):
+    ours, plain = reports(name)
+    assert ours["memory"]["peak_bytes"] <= 1.05 * plain["memory"]["peak_bytes"]
+    assert ("interleave", "xla") in [(layer["op"], layer["forward"]) for layer in ours["layers"]]
 
 
 @pytest.mark.parametrize("name", on_its_jax("step", "short_step", "fused_step", "large_step", "long_step"))
@@ -148,7 +181,7 @@ def test_a_step_is_priced_whole_and_needs_no_more_memory(name):
     assert not ours["unpriced"]
 
 
-@pytest.mark.parametrize("name", on_its_jax("step", "short_step"))
+@pytest.mark.parametrize("name", on_its_jax("step"))
 def test_on_one_host_the_backward_pass_hides_all_but_one_piece(name):
     ours, _ = reports(name)
     assert not any(each["axes"] == ["fsdp"] or each["crosses_hosts"] for each in ours["collectives"])
@@ -156,6 +189,13 @@ def test_on_one_host_the_backward_pass_hides_all_but_one_piece(name):
     assert {each["layer"].split("/")[-2] for each in backward} == {"qkv", "out", "mlp"}
     # Nothing is ready to run beside the first piece of the MLP's gradient.
     assert min(each["hidden_fraction"] for each in backward[1:]) > 0.9
+
+
+@pytest.mark.parametrize("name", on_its_jax("short_step"))
+def test_in_halves_a_trip_hides_its_first_transfer_and_leaves_only_the_forward_passs_last(name):
+    transfers = [each for each in in_loops(reports(name)[0], TP) if each["kind"] != "all-reduce"]
+    bare = [(each["phase"], each["kind"]) for each in transfers if each["hidden_fraction"] < 0.25]
+    assert (len(transfers), bare) == (8 + 12, [("forward", "reduce-scatter")])
 
 
 @pytest.mark.parametrize("name", on_its_jax("large_step"))

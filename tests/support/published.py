@@ -254,6 +254,12 @@ CASES = {
         "Mixtral-8x7B's block, EP 8", partial(command, 8, preset="mixtral-8x7b"), 1.00, "Whole all-to-alls"
     ),
     "deepseek": Case("DeepSeek-V3's block, EP 8", partial(command, 8, preset="deepseek-v3"), 1.00, "Whole all-to-alls"),
+    "deepseek_across_hosts": Case(
+        "The same at EP 32, on four hosts",
+        partial(command, 32, {"tune_plain": False}, preset="deepseek-v3"),
+        1.00,
+        "Whole all-to-alls",
+    ),
     **{
         f"deepseek_on_{ep}": Case(
             f"Two DeepSeek-V3 layers with attention, interleaved, 2 x {sequence}, EP {ep}",
