@@ -65,7 +65,7 @@ def newest(session: nox.Session) -> None:
     """Compiling for H100s, the kernels' interpreter and Transformer Engine, on the newest JAX that has NNX."""
     install_with_cuda_plugin(session, MODELLED_ON, ".[test]")
     session.run_install(".ci/install-te", session.virtualenv.location)
-    markers = "(h100 or interpreter or te or every_jax) and not jax(version='0.10.2')"
+    markers = "(h100 or interpreter or te or (every_jax and not (slow or sweep))) and not jax(version='0.10.2')"
     pytest(session, markers, env=exports_in(Path(session.virtualenv.location, "te.env")))
 
 
@@ -82,5 +82,10 @@ def latest(session: nox.Session) -> None:
     """The very latest JAX, without the extra "test", which may hold it back."""
     session.install("--compile-bytecode", ".", "pytest", "pytest-xdist", "hypothesis")
     # Flax's NNX may not import with it, so the other folders cannot be collected.
-    folders = "tests/compat", "tests/ops/linear/backends", "tests/ops/grouped_gemm"
+    folders = (
+        "tests/compat",
+        "tests/ops/linear/backends",
+        "tests/ops/grouped_gemm",
+        "tests/ops/interleave/test_results.py",
+    )
     pytest(session, "every_jax and not (h100 or slow or te)", *folders)

@@ -61,8 +61,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def jobs(tmp_path_factory):
+def jobs(request, tmp_path_factory):
     started = Jobs(tmp_path_factory.mktemp("j"))  # Short, because launchers put socket files under it.
+    if not {mark.name for mark in request.node.iter_markers()} & {"h100", "gpu", "optimized"}:
+        started.env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     yield started
     started.close()
 

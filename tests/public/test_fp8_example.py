@@ -1,4 +1,4 @@
-"""A small GPT trains in FP8 as it does in bfloat16, on two processes, with microbatches and a restart."""
+"""A small GPT trains in FP8 as it does in bfloat16, with microbatches, and with a restart on two processes."""
 
 import re
 import sys
@@ -12,12 +12,15 @@ pytestmark = pytest.mark.slow
 TRAIN = ROOT / "examples/fp8/train.py"
 
 
+@pytest.mark.optimized
 def test_both_recipes_end_within_two_percent_of_bfloat16(jobs):
     (jobs.folder / "text").write_text("".join(topics.values()), encoding="utf-8")
 
     def losses(recipe, first, last):
         flags = ["--recipe", recipe, "--steps", last, "--checkpoints", recipe]
-        job = jobs.start(*CLI, "run", "-n", 2, TRAIN, "text", *flags).wait(400)
+        # Two devices of one process compute the same, and far sooner.
+        start = [*CLI, "run", "-n", 2] if first > 1 else [sys.executable]
+        job = jobs.start(*start, TRAIN, "text", *flags, JAX_NUM_CPU_DEVICES=None if first > 1 else "2").wait(400)
         assert job.status == 0, job.text
         steps, values = np.array(re.findall(r"step (\d+) loss (\S+)", job.stdout), float).T
         assert list(steps) == list(range(first, last + 1))

@@ -18,7 +18,7 @@ from text import read_text
 from te_cgemm.errors import UsageError
 from te_cgemm.models.gpt import RULES, Gpt
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 FINETUNE = ROOT / "examples/gpt2/finetune.py"
 

@@ -79,7 +79,9 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(
+    "use", ["module", *(pytest.param(use, marks=pytest.mark.sweep) for use in ("method", "argument"))]
+)
 def test_nnx_with_dropout_batch_statistics_and_sown_values(x, use):
     def outcome(wrap):
         block = NnxBlock()

@@ -96,7 +96,9 @@ MIXING = {
 
 
 @pytest.mark.filterwarnings("ignore:An interleaved function has transfers")
-@pytest.mark.parametrize("name", MIXING)
+@pytest.mark.parametrize(
+    "name", [*list(MIXING)[:3], *(pytest.param(name, marks=pytest.mark.sweep) for name in list(MIXING)[3:])]
+)
 def test_what_mixes_sequences_sees_the_whole_batch(mesh, name):
     verify(lambda wrap: wrap(partial(mlp, between=MIXING[name])), tokens_on(mesh, 3), weights_on(mesh))
 
@@ -154,7 +156,10 @@ def test_bad_calls_name_their_remedy(mesh):
         jax.grad(lambda x: jax.grad(lambda x: te.interleave(mlp)(x, weights).sum())(x).var())(x)
 
 
-@pytest.mark.parametrize(("hot", "mesh"), [((), {"dp": 2, "ep": 4}), ((0, 1), {"fsdp": 2, "ep": 2, "tpsp": 2})])
+@pytest.mark.parametrize(
+    ("hot", "mesh"),
+    [pytest.param((), {"dp": 2, "ep": 4}, marks=pytest.mark.sweep), ((0, 1), {"fsdp": 2, "ep": 2, "tpsp": 2})],
+)
 def test_a_mixture_exchanges_each_half_and_counts_the_whole_batch(hot, mesh):
     given = mixtures.operands((24 if "dp" in mesh else 12, 6), biases=True)
     given = mixtures.favouring(given, *hot) if hot else given

@@ -81,7 +81,7 @@ def test_the_baseline_is_the_fastest_plain_step():
     usual, tuned = (explained("layernorm_mlp", "gpt2", 1, 8, True, tune_plain=each) for each in (False, True))
     assert (tuned.seconds, usual.plain.added_options) == (usual.seconds, {})
     assert tuned.plain.seconds < usual.plain.seconds
-    assert "Plain XLA was fastest with --xla_gpu" in str(tuned)
+    assert "The plain step was fastest with --xla_gpu" in str(tuned)
 
 
 def test_the_copy_engines_give_the_ring_its_sms_back():

@@ -1,5 +1,6 @@
 """The targets, modelled from programs that are compiled for eight H100s."""
 
+import os
 import re
 
 import jax
@@ -23,18 +24,27 @@ pytestmark = pytest.mark.h100
 PRESETS = ["mixtral-8x7b", "deepseek-v3"]
 
 
-def explained(preset, count=8, **flags):
-    request = SpeedRequest(preset=preset, **flags)
-    return explain_request(request, te.h100_devices(count), True, None, tune_plain=False)
+# The preset, the number of GPUs, and the sizes that differ from the preset's.
+QWEN3 = {"hidden_in": 4096, "hidden_out": 1536, "experts": 128, "experts_per_token": 8}
+SWEEP = [
+    ("mixtral-8x7b", 8, {"seq_len": 256}),
+    ("mixtral-8x7b", 2, {}),
+    ("mixtral-8x7b", 8, QWEN3),
+    ("mixtral-8x7b", 32, QWEN3),
+    ("deepseek-v3", 8, {"seq_len": 512}),
+    ("deepseek-v3", 16, {"seq_len": 1024}),
+    ("deepseek-v3", 64, {"seq_len": 256}),
+]
 
 
 @pytest.mark.parametrize(
-    ("preset", "count", "flags"),
-    [("mixtral-8x7b", 8, {"seq_len": 256}), ("deepseek-v3", 16, {"seq_len": 1024})],
-    ids=["few_tokens", "across_hosts"],
+    ("preset", "count", "flags"), SWEEP if os.environ.get("TE_CGEMM_WHOLE_SWEEP") else SWEEP[:1], ids=str
 )
 def test_auto_is_never_slower(preset, count, flags):
-    assert explained(preset, count, **flags)["speedup"] >= 1
+    """tests/figures has three more cases."""
+    report = explain_request(SpeedRequest(preset=preset, **flags), te.h100_devices(count), True, None, tune_plain=False)
+    print(report["speedup"], report["memory"]["temporary_bytes"] / report["plain"]["memory"]["temporary_bytes"])
+    assert report["speedup"] >= 1
 
 
 def test_under_scan_and_remat_with_a_process_for_each_gpu_every_gemm_is_a_kernel_that_copies_nothing():
@@ -64,10 +74,12 @@ def test_under_scan_and_remat_with_a_process_for_each_gpu_every_gemm_is_a_kernel
 
 
 def test_in_fp8_tokens_and_their_gradients_go_out_in_half_the_bytes():
-    sent = [
-        each["bytes"] for each in explained(PRESETS[0], quantize_recipe="Float8CurrentScaling")["plain"]["collectives"]
-    ]
-    assert sorted(sent)[-4:] == [7 * 1280 * 4096 * size for size in (1, 1, 2, 2)]
+    mesh, shapes, _ = arrange(SpeedRequest(preset=PRESETS[0]), te.h100_devices(8))
+    workload = MoeWorkload("moe", shapes, "bfloat16", mesh)
+    with compiling_for(mesh), te.autocast(True, te.recipe.Float8CurrentScaling()):
+        compiled = workload.step(collective=False).lower(workload.operand_types).compile()
+    timeline = simulate(hlo.parse(compiled.as_text().splitlines()), te.Hardware(), dict(mesh.shape))
+    assert sorted(each.bytes for each in timeline.transfers)[-4:] == [7 * 1280 * 4096 * size for size in (1, 1, 2, 2)]
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -150,7 +150,7 @@ def test_a_models_step_is_tuned_and_then_timed_on_its_winners(jobs):
     job = jobs.run(*CLI, "bench", *flags, *QUICK, "--save", "winners.json")
     assert job.status == 0, job.text
     layers = json.loads(job.stdout)["tuned"]["layers"]
-    assert [len(layer["call"]["products"]) for layer in layers] == [1, 1, 2, 1]
+    assert [len(layer["call"]["products"]) for layer in layers] == [1, 1, 1, 2, 1]  # The first is the halves.
     assert [entry["call"] for entry in winners.read(jobs.folder / "winners.json")] == [
         layer["call"] for layer in layers
     ]

@@ -8,6 +8,7 @@ from jobs import CLI, SMALL_CHECK, SUPPORT
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_the_default_check_passes_on_four_cpu_processes(jobs):
     job = jobs.start(*CLI, "check", "--json").wait(400)
     report = json.loads(job.stdout)

@@ -16,7 +16,7 @@ ENV = {"NVTE_JAX_CUSTOM_CALLS": None, "PYTHONPATH": str(SUPPORT)}
 PRELUDE = """
 import json, os, pathlib, jax, te_on_cpu, te_cgemm as te
 from layers import AG, dense_layer
-from te_cgemm._src.core.dispatch import recording_decisions
+from te_cgemm._src.core.decisions import recording_decisions
 from te_cgemm._src.ops.linear.backends.te import job
 te_on_cpu.answer_as_a_gpu(setattr, 90)
 def report():

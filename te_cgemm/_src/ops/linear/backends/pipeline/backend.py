@@ -120,11 +120,14 @@ class Pipeline(ModelledBackend):
         total = _accumulate_wgrad(ctx, total, x_pieces[-1], gathered)
         wgrad: Wgrad
         # In an overlap scope, the last piece's wgrad waits for a transfer of the layer before.
-        if plan.dp_axes and not (plan.in_overlap_scope or plan.dp_crosses_hosts):
+        if plan.in_overlap_scope or not plan.dp_axes:
+            dgrad, wgrad = ctx.pinned((ctx.gemms.dgrad(gathered, weights, plan.dtype), total))
+        elif plan.dp_crosses_hosts:  # The all-reduce can begin beside the dgrad, and go on beside later layers.
+            wgrad, gathered = fence((total, gathered))
+            dgrad = ctx.gemms.dgrad(gathered, weights, plan.dtype)
+        else:
             dgrad, reduced = ctx.dgrad_beside_all_reduce(total, gathered, weights, plan.dtype)
             wgrad = AllReduced(reduced)
-        else:
-            dgrad, wgrad = ctx.pinned((ctx.gemms.dgrad(gathered, weights, plan.dtype), total))
         dx.append(dgrad)
         if len(x) == 1:
             return _joined(dx, len(dy)), wgrad
