@@ -95,7 +95,7 @@ def interleaved_projections(backward):
 def deepseek_layers(ep, sequence):
     """Two of DeepSeek-V3's layers, interleaved and not, with two sequences for each GPU. Heads are 128 wide."""
     mesh = te.make_mesh(1, 1, ep=ep, devices=te.h100_devices(ep))
-    options = PRESETS["deepseek-v3"].router._asdict()
+    router = PRESETS["deepseek-v3"].router._asdict()
     fused = partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
     attend = jax.shard_map(fused, mesh=mesh, in_specs=jax.P(EP), out_specs=jax.P(EP), check_vma=False)
 
@@ -104,7 +104,7 @@ def deepseek_layers(ep, sequence):
             queries = jnp.tensordot(x @ q_down, q_up, 1)
             keys, values = (jnp.tensordot(x @ kv_down, up, 1) for up in kv_up)
             x += jnp.tensordot(attend(queries, keys, values), out, 2)
-            x += te.moe(x, *mixture, **options)[0]
+            x += te.moe(x, *mixture, **router)[0]
         return x
 
     def both(function, *operands):
@@ -117,7 +117,8 @@ def deepseek_layers(ep, sequence):
     mixture = whole((7168, 256)), typed(mesh, (256, 7168, 4096), EP), typed(mesh, (256, 2048, 7168), EP)
     operands = typed(mesh, (2 * ep, sequence, 7168), EP), [(attention, mixture)] * 2
     shardings = jax.tree.map(lambda operand: operand.sharding, operands)
-    ours, alone = (jax.jit(partial(both, each), out_shardings=shardings) for each in (te.interleave(stack), stack))
+    in_pieces = te.use_backend("auto")(stack)  # A baseline is otherwise compiled with our layers off.
+    ours, alone = (jax.jit(partial(both, each), out_shardings=shardings) for each in (te.interleave(stack), in_pieces))
     options = {"compiler_options": te.compiler_options(), "tune_plain": False}
     return te.explain(ours, *operands, baseline=alone, **options).to_json()
 

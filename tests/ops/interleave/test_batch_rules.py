@@ -10,7 +10,8 @@ from jax import lax
 from layers import normal
 
 from te_cgemm._src.core.halves import BatchDim
-from te_cgemm._src.ops.interleave.splitting import Form, split_jaxpr
+from te_cgemm._src.ops.interleave.forms import Form
+from te_cgemm._src.ops.interleave.splitting import split_jaxpr
 
 X = normal(0, (6, 6, 6))  # Equal lengths leave a rule no help from the shapes.
 ORDER = np.array([4, 0, 5, 2, 2, 1])

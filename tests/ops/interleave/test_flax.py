@@ -91,6 +91,17 @@ def test_nnx_with_dropout_batch_statistics_and_sown_values(x, use):
     assert_same(outcome(te.interleave), outcome(unchanged), 1e-4)
 
 
+def test_a_bare_variable_is_no_batch_and_other_arguments_are_not_copied(x):
+    def add_to(total, x, seen):
+        total[...] += x.sum(0)
+        seen.append("called")
+        return x
+
+    total, seen = nnx.Variable(jnp.zeros(x.shape[1:])), []
+    te.interleave(add_to)(total, x, seen)
+    assert (jnp.allclose(total[...], x.sum(0), atol=1e-5), seen) == (True, ["called"])
+
+
 def test_changes_that_cannot_be_brought_out_of_an_nnx_module_are_refused(x):
     block = NnxBlock()
     with pytest.raises(TypeError, match=r"closes over\. Pass the module"):

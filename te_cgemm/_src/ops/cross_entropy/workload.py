@@ -58,7 +58,8 @@ class LossWorkload(Workload):
         return Field("cotangent", (*x.shape[:2], 1), x.spec, jnp.dtype("float32"), self.seed, mean / 2, mean)
 
     def apply(self, operands: Arrays, collective: bool, state: None = None) -> jax.Array:
-        loss = linear_cross_entropy(**operands, reduction=self.reduction, **_CHECKED_OPTIONS if self.for_check else {})
+        arguments: dict[str, Any] = {**operands, **(_CHECKED_OPTIONS if self.for_check else {})}
+        loss = linear_cross_entropy(**arguments, reduction=self.reduction)
         return jnp.broadcast_to(loss[..., None], self.cotangent.shape) if self.for_check else loss
 
     def variants_to_check(self) -> Sequence[Workload]:

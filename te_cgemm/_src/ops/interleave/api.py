@@ -9,10 +9,13 @@ import jax
 import numpy as np
 
 from te_cgemm._src.config import contexts
+from te_cgemm._src.core.halves import BatchDim
+from te_cgemm._src.ops.interleave.arguments import leaves_of
 from te_cgemm._src.ops.interleave.call import InterleaveCall
 from te_cgemm._src.ops.interleave.flax_changes import ChangedVariables, is_initializing
-from te_cgemm._src.ops.interleave.rule import in_turns
-from te_cgemm._src.ops.interleave.splitting import Form, split_jaxpr
+from te_cgemm._src.ops.interleave.forms import Form
+from te_cgemm._src.ops.interleave.rule import Function, in_turns
+from te_cgemm._src.ops.interleave.splitting import split_jaxpr
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -37,28 +40,24 @@ def interleave(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     @functools.wraps(fn, updated=())
     def interleaved(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        leaves, tree = jax.tree.flatten((args, kwargs), _is_module)
-        x = next((leaf for leaf in leaves if isinstance(leaf, jax.Array | np.ndarray) and leaf.ndim > 1), None)
+        arrays = (leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, jax.Array | np.ndarray))
+        x: Any = next((array for array in arrays if array.ndim > 1), None)
         if x is None:
             raise TypeError("An interleaved function needs an array of [batch, sequence, ...]. Pass it as an argument.")
         call = InterleaveCall.of(x)
         if is_initializing() or not call.runs_in_halves():
             return fn(*args, **kwargs)
-        variables = ChangedVariables()
+        variables = ChangedVariables(fn, args, kwargs)
 
         def of_batch(traced: jax.Array) -> Any:
             with contexts.interleaved(True):
-                return variables.run(fn, *tree.unflatten([traced if leaf is x else leaf for leaf in leaves]))
+                return variables.run({id(x): traced})
 
         result, changes = _run_in_halves(of_batch, x, call)
         variables.store(changes)
         return result
 
     return interleaved
-
-
-def _is_module(value: Any) -> bool:
-    return callable(value)
 
 
 def _run_in_halves(function: Callable[[jax.Array], Any], x: Any, call: InterleaveCall) -> Any:
@@ -69,17 +68,20 @@ def _run_in_halves(function: Callable[[jax.Array], Any], x: Any, call: Interleav
 
     # What the function closes over, such as its weights, becomes an argument, and so gets a gradient.
     arrays = *closed.consts, x
-    batches = [None] * len(closed.consts) + [call.batch]
-    jaxpr = jax.make_jaxpr(whole)(*arrays)
-    split = split_jaxpr(jaxpr, list(map(Form, batches)), [Form()] * len(jaxpr.out_avals))
+    run = _split(whole, jax.make_jaxpr(whole)(*arrays), [None] * len(closed.consts) + [call.batch])
+    return jax.tree.unflatten(jax.tree.structure(types), run(*arrays))
+
+
+def _split(whole: Function, jaxpr: Any, batches: Sequence[BatchDim | None]) -> Function:
     if jaxpr.effects:
         _warn("it has side effects, such as a debug print or a write to a reference", "Move those out of it.")
-    elif split.exposed_by:
+        return whole
+    split = split_jaxpr(jaxpr, list(map(Form, batches)), [Form()] * len(jaxpr.out_avals))
+    if split.exposed_by:
         cause = f"{split.exposed_by[0]} keeps {len(split.exposed_by)} of them from being split by sequence"
-        _warn(cause, "Keep the batch in the first dim, and any loop or branch that calls a layer in a scan or outside.")
-    run = in_turns(whole, split.program, batches) if split.takes_turns and not jaxpr.effects else whole
-    return jax.tree.structure(types).unflatten(run(*arrays))
+        _warn(cause, "Keep the batch in the first dim, and move any branch or while loop that calls a layer out of it.")
+    return in_turns(whole, split.program, batches) if split.takes_turns else whole
 
 
 def _warn(cause: str, remedy: str) -> None:
-    warnings.warn(f"An interleaved function has transfers that nothing hides, because {cause}. {remedy}", stacklevel=4)
+    warnings.warn(f"An interleaved function has transfers that nothing hides, because {cause}. {remedy}", stacklevel=5)

@@ -47,8 +47,12 @@ def half_parameters(eqn: JaxprEqn, split: Split, half: int) -> dict[str, Any]:
     return eqn.params
 
 
+def types_of(variables: Sequence[Any]) -> list[Any]:
+    return [variable.aval for variable in variables]
+
+
 def _shapes(variables: Sequence[Any]) -> list[tuple[int, ...]]:
-    return [variable.aval.shape for variable in variables]
+    return [aval.shape for aval in types_of(variables)]
 
 
 def _elementwise(eqn: JaxprEqn, operand: int, batch: BatchDim) -> Split | None:
@@ -232,7 +236,7 @@ _RULES: dict[str, _Rule] = {
     "squeeze": lambda eqn, operand, batch: _without_dims(eqn, batch, eqn.params["dimensions"]),
     "stack": _stack,
     "tile": _apart_from(_resized_dims),
-    "top_k": _apart_from(lambda eqn: [eqn.params.get("axis", eqn.invars[0].aval.ndim - 1)]),
+    "top_k": _apart_from(lambda eqn: [eqn.params["axis"]]),
     "transpose": _transpose,
     "unstack": lambda eqn, operand, batch: _without_dims(eqn, batch, [eqn.params["axis"]]),
 }

@@ -11,7 +11,7 @@ from te_cgemm._src.core.mesh import as_axes
 from te_cgemm._src.hardware.calibration import CollectiveKind
 from te_cgemm._src.hardware.figures import Hardware
 from te_cgemm._src.hardware.known import hardware_of, kind_of
-from te_cgemm._src.ops.interleave.batch_rules import ATTENTION
+from te_cgemm._src.ops.interleave.batch_rules import ATTENTION, types_of
 from te_cgemm._src.ops.interleave.graph import Kind, Region, Work
 
 TRANSFERS = {
@@ -32,7 +32,7 @@ def work_of(eqn: JaxprEqn, region: Region | None) -> Work:
         endpoints = Endpoints.over(as_axes(eqn.params["axis_name"]), region.mesh)
         if groups := eqn.params["axis_index_groups"]:
             endpoints = endpoints._replace(places=[endpoints.places[rank] for rank in groups[0]])
-        size = max(variable.aval.size * variable.aval.dtype.itemsize for variable in (*eqn.invars, *eqn.outvars))
+        size = max(aval.size * aval.dtype.itemsize for aval in types_of([*eqn.invars, *eqn.outvars]))
         sent = size * (1 - 1 / len(endpoints.places))
         return (
             Work(Kind.TRANSFER, price_transfer(hardware, TRANSFERS[name], sent, endpoints).seconds) if sent else Work()
@@ -47,10 +47,14 @@ def work_of(eqn: JaxprEqn, region: Region | None) -> Work:
 def _flops(eqn: JaxprEqn, hardware: Hardware) -> float:
     """Return the operations that a library GEMM would do in the same time, or 0 if the equation is no product."""
     name = eqn.primitive.name
-    operands = [variable.aval for variable in eqn.invars]
+    operands = types_of(eqn.invars)
     if name == "dot_general" and (contracted := eqn.params["dimension_numbers"][0][0]):
         in_fp8 = operands[0].dtype.itemsize == 1
-        return (1 if in_fp8 else 2) * eqn.outvars[0].aval.size * math.prod(operands[0].shape[dim] for dim in contracted)
+        return (
+            (1 if in_fp8 else 2)
+            * types_of(eqn.outvars)[0].size
+            * math.prod(operands[0].shape[dim] for dim in contracted)
+        )
     if name in ATTENTION:  # It is taken to be causal.
         keys = max(operands[1].shape[1:3])
         return _ATTENTION_PRODUCTS[name] * operands[0].size * keys / hardware.attention_efficiency

@@ -43,5 +43,5 @@ _fence.def_impl(lambda *arrays: arrays)
 _fence.def_abstract_eval(lambda *avals: avals)
 mlir.register_lowering(_fence, lambda context, *arrays: lower_untyped(_barrier, context, arrays))
 batching.primitive_batchers[_fence] = lambda arrays, dims: (_fence.bind(*arrays), dims)
-partial_eval.dce_rules[_fence] = _only_what_is_read
+partial_eval.dce_rules[_fence] = _only_what_is_read  # type: ignore[assignment]
 ad.primitive_jvps[_fence] = _refuse_to_differentiate

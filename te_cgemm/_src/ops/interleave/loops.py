@@ -71,7 +71,7 @@ class Scan:
         awaited = [rotated[value] for value in body.awaited]
         return (
             Program(body.inputs, ahead, ()),
-            Program([*body.inputs, following, given], tree.unflatten(map(rotated.get, outputs)), awaited),
+            Program([*body.inputs, following, given], jax.tree.unflatten(tree, map(rotated.get, outputs)), awaited),
         )
 
 

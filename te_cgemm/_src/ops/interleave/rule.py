@@ -8,11 +8,14 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.interpreters import ad
 
 from te_cgemm._src.core.halves import BatchDim
+from te_cgemm._src.ops.interleave.forms import Form
 from te_cgemm._src.ops.interleave.program import Program
-from te_cgemm._src.ops.interleave.splitting import Form, split_jaxpr
+from te_cgemm._src.ops.interleave.splitting import split_jaxpr
 
 Function = Callable[..., Sequence[jax.Array]]
 
@@ -21,10 +24,14 @@ def in_turns(function: Function, primal: Program, batches: Sequence[BatchDim | N
     """Return `function`, run in halves. `primal` is its program, and `batches` has an entry for each argument."""
     count = len(primal.outputs)
 
-    def forward(*arguments: CustomVJPPrimal) -> tuple[Sequence[jax.Array], Any]:
+    def forward(*arguments: CustomVJPPrimal) -> tuple[list[jax.Array], Any]:
         values = [argument.value for argument in arguments]
         # A frozen weight gets no wgrad.
-        trained = [index for index, argument in enumerate(arguments) if argument.perturbed]
+        trained = [
+            index
+            for index, argument in enumerate(arguments)
+            if argument.perturbed and jnp.issubdtype(argument.value.dtype, jnp.inexact)
+        ]
         trees = []
 
         def with_residuals(*values: jax.Array) -> list[jax.Array]:
@@ -71,4 +78,4 @@ def _backward(
 
 
 def _zeros(aval: Any) -> Any:
-    return jax.interpreters.ad.instantiate_zeros(jax.interpreters.ad.Zero(aval))
+    return ad.instantiate_zeros(ad.Zero(aval))

@@ -9,34 +9,21 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from te_cgemm._src.compat.meshes import ambient_mesh
-from te_cgemm._src.core.annotations import Scope
-from te_cgemm._src.core.choice import PLAIN
 from te_cgemm._src.core.halves import HALVES, BatchDim
-from te_cgemm._src.core.mesh import as_axes, roles_of
-from te_cgemm._src.ops.interleave.batch_rules import Split, half_parameters, split_of
-from te_cgemm._src.ops.interleave.builder import BOTH, Array, Builder, fits
-from te_cgemm._src.ops.interleave.durations import TRANSFERS, work_of
+from te_cgemm._src.ops.interleave.batch_rules import Split, half_parameters, split_of, types_of
+from te_cgemm._src.ops.interleave.builder import BOTH, Array, Builder, Run, fits
+from te_cgemm._src.ops.interleave.durations import work_of
+from te_cgemm._src.ops.interleave.exposure import Exposure
 from te_cgemm._src.ops.interleave.fence import fence
+from te_cgemm._src.ops.interleave.forms import Form, in_form, new_argument
 from te_cgemm._src.ops.interleave.graph import Region, Value, Work
 from te_cgemm._src.ops.interleave.loops import Scan
 from te_cgemm._src.ops.interleave.program import Program
 
 # The primitives that only call a jaxpr, with the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
-
-
-class Form(NamedTuple):
-    """How a program takes an argument, or gives a result."""
-
-    batch: BatchDim | None = None
-    is_cut: bool = False  # It is then a pair of halves.
-
-    def moved(self, dims: int) -> "Form":
-        """Return the form after that many dims were added in front, or taken away."""
-        return Form(self.batch.at(self.batch.dim + dims), self.is_cut) if self.batch else self
 
 
 class SplitJaxpr(NamedTuple):
@@ -51,37 +38,22 @@ def split_jaxpr(jaxpr: Any, inputs: Sequence[Form], outputs: Sequence[Form]) -> 
     """`outputs` are the forms of the first results. The others keep the form in which they are made."""
     splitter = _Splitter(next((form.batch.sequences for form in inputs if form.batch), 1))
     builder = splitter.builder
-    arguments = list(map(partial(_argument, builder), jaxpr.in_avals, inputs))
+    arguments = list(map(partial(new_argument, builder), jaxpr.in_avals, inputs))
     results = splitter.call(jaxpr, arguments)
-    forms = [*outputs, *map(_form_of, results[len(outputs) :])]
-    returned = list(map(partial(_values, builder), results, forms))
+    forms = [*outputs, *map(Form.of, results[len(outputs) :])]
+    returned = list(map(partial(in_form, builder), results, forms))
     awaited = jax.tree.leaves([values for values, result in zip(returned, results, strict=True) if result.batch])
-    program = Program(list(map(partial(_values, builder), arguments, inputs)), returned, awaited)
+    program = Program(list(map(partial(in_form, builder), arguments, inputs)), returned, awaited)
     takes_turns = bool(program.steps) or splitter.has_turns_in_a_loop
-    return SplitJaxpr(program, forms, [result.batch for result in results], takes_turns, splitter.exposed_by)
-
-
-def _argument(builder: Builder, aval: Any, form: Form) -> Array:
-    if form.batch and form.is_cut:
-        return builder.from_halves(aval, [Value(frozenset({half})) for half in HALVES], form.batch)
-    return builder.from_whole(aval, Value(BOTH if form.batch else frozenset()), form.batch)
-
-
-def _form_of(array: Array) -> Form:
-    return Form(array.batch, array.is_cut)
-
-
-def _values(builder: Builder, array: Array, form: Form) -> Any:
-    return tuple(builder.halves(array, form.batch)) if form.batch and form.is_cut else array.whole
+    return SplitJaxpr(program, forms, [result.batch for result in results], takes_turns, splitter.exposure.causes)
 
 
 class _Splitter:
     def __init__(self, sequences: int) -> None:
         self.builder = Builder()
         self.has_turns_in_a_loop = False
-        self.exposed_by: list[str] = []
+        self.exposure = Exposure()
         self._sequences = sequences
-        self._lost_at = "what mixes sequences"  # Or else the last operation to take a batch and give none back.
 
     def call(self, jaxpr: Any, arguments: Sequence[Array]) -> list[Array]:
         """Add the nodes of a jaxpr, and return its results."""
@@ -126,20 +98,20 @@ class _Splitter:
         return self._whole(eqn, operands)
 
     def _whole(self, eqn: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
-        avals = [variable.aval for variable in eqn.outvars]
+        avals = types_of(eqn.outvars)
         run = partial(_bind, eqn, eqn.params)
         work = work_of(eqn, self.builder.region)
         results = self.builder.add(run, [operand.whole for operand in operands], avals, None, work)
         batches = [_likely_batch(aval, operands) for aval in avals]
-        if any(operand.batch for operand in operands) and not work.seconds and (_has_jaxprs(eqn) or not any(batches)):
-            self._lost_at = f"`{eqn.primitive.name}`"
+        if any(operand.batch for operand in operands):
+            self.exposure.note_join(eqn, keeps_batch=any(batches))
         if results and results[0].halves == BOTH:
-            self.exposed_by += [self._lost_at] * _transfers_of_layers(eqn, str(self.builder.source.name_stack))
+            self.exposure.note_work_on_both_halves(eqn, str(self.builder.source.name_stack))
         return list(map(self.builder.from_whole, avals, results, batches))
 
     def _in_halves(self, eqn: JaxprEqn, operands: Sequence[Array], split: Split) -> list[Array]:
         builder = self.builder
-        avals = [variable.aval for variable in eqn.outvars]
+        avals = types_of(eqn.outvars)
         kind, seconds = work_of(eqn, builder.region)
         halves: list[list[Value]] = []
         for half in HALVES:
@@ -147,7 +119,7 @@ class _Splitter:
                 builder.halves(operand, batch)[half] if batch else operand.whole
                 for operand, batch in zip(operands, split.operands, strict=True)
             ]
-            run = partial(_bind, eqn, half_parameters(eqn, split, half))
+            run: Run = partial(_bind, eqn, half_parameters(eqn, split, half))
             if half:  # The sum is part of the second half's node, so that XLA can make it a GEMM's epilogue.
                 values += [first for first, batch in zip(halves[0], split.results, strict=True) if not batch]
                 run = partial(_combining, run, split)
@@ -166,12 +138,12 @@ class _Splitter:
             return []
         if tuple(eqn.params["sizes"]) != tuple(map(batch.half_length, HALVES)):
             return []
-        return list(map(Array, [variable.aval for variable in eqn.outvars], self.builder.halves(array, batch)))
+        return list(map(Array, types_of(eqn.outvars), self.builder.halves(array, batch)))
 
     def _put_together(self, eqn: JaxprEqn, operands: Sequence[Array]) -> Array | None:
         """Undo `_taken_apart`."""
         dim = eqn.params["dimension"]
-        aval = eqn.outvars[0].aval
+        (aval,) = types_of(eqn.outvars)
         batch = BatchDim(dim, 1, self._sequences, aval.shape[dim] // self._sequences)
         expected = [(frozenset({half}), batch.half_length(half)) for half in HALVES]
         if [(operand.whole.halves, operand.aval.shape[dim]) for operand in operands] != expected or not fits(
@@ -183,15 +155,15 @@ class _Splitter:
     def _held_back(self, operands: Sequence[Array]) -> list[Array]:
         """Return remat's operands behind fences, so that each half recomputes no sooner than its cotangent is there."""
         builder = self.builder
-        cut = [operand for operand in operands if operand.batch]
-        avals = [operand.aval for operand in cut]
+        batches = {operand: operand.batch for operand in operands if operand.batch}
+        avals = [operand.aval for operand in batches]
         fenced = [
-            builder.add(fence, [builder.halves(operand, operand.batch)[half] for operand in cut], avals, half)
+            builder.add(fence, [builder.halves(*pair)[half] for pair in batches.items()], avals, half)
             for half in HALVES
         ]
         held = {
-            operand: builder.from_halves(operand.aval, halves, operand.batch)
-            for operand, *halves in zip(cut, *fenced, strict=True)
+            operand: builder.from_halves(operand.aval, halves, batches[operand])
+            for operand, *halves in zip(batches, *fenced, strict=True)
         }
         return [held.get(operand) or self._barrier([operand])[0] for operand in operands]
 
@@ -225,21 +197,23 @@ class _Splitter:
         """Split the body. The carry stays in halves from one trip to the next."""
         builder = self.builder
         body = eqn.params["jaxpr"]
-        avals = [variable.aval for variable in eqn.outvars]
+        avals = types_of(eqn.outvars)
         carried = sum(outer.ndim == inner.ndim for outer, inner in zip(avals, body.out_avals, strict=True))
         scanned_from = sum(outer.aval.ndim == inner.ndim for outer, inner in zip(operands, body.in_avals, strict=True))
         carry_from = scanned_from - carried
-        consts = list(map(_form_of, operands[:carry_from]))
+        consts = list(map(Form.of, operands[:carry_from]))
         carry = [Form(operand.batch, bool(operand.batch)) for operand in operands[carry_from:scanned_from]]
-        scanned = [_form_of(array) if array.batch and array.batch.dim else Form() for array in operands[scanned_from:]]
+        scanned = [Form.of(array) if array.batch and array.batch.dim else Form() for array in operands[scanned_from:]]
         trip = split_jaxpr(body, [*consts, *carry, *(form.moved(-1) for form in scanned)], carry)
         self.has_turns_in_a_loop |= trip.takes_turns
-        self.exposed_by += trip.exposed_by
+        self.exposure.causes += trip.exposed_by
         scan = Scan(trip.program, carry_from, carried, *(eqn.params[key] for key in ("length", "reverse", "unroll")))
         forms = [*carry, *(form.moved(1) for form in trip.forms[carried:])]
-        values, tree = jax.tree.flatten(list(map(partial(_values, builder), operands, [*consts, *carry, *scanned])))
+        values, tree = jax.tree.flatten(list(map(partial(in_form, builder), operands, [*consts, *carry, *scanned])))
         repeated = [aval for aval, form in zip(avals, forms, strict=True) for _ in range(1 + form.is_cut)]
-        made = iter(builder.add(lambda *arrays: jax.tree.leaves(scan(tree.unflatten(arrays))), values, repeated))
+        made = iter(
+            builder.add(lambda *arrays: jax.tree.leaves(scan(jax.tree.unflatten(tree, arrays))), values, repeated)
+        )
         return [
             builder.from_halves(aval, [next(made), next(made)], form.batch)
             if form.batch and form.is_cut
@@ -266,20 +240,6 @@ def _likely_batch(aval: Any, operands: Sequence[Array]) -> BatchDim | None:
     return None
 
 
-def _has_jaxprs(eqn: JaxprEqn) -> bool:
-    return any(True for _ in jaxprs_in_params(eqn.params))
-
-
-def _transfers_of_layers(eqn: JaxprEqn, names: str) -> int:
-    """Count the transfers in an equation that a layer has left whole, for the other half to hide."""
-    mesh = ambient_mesh()
-    scope = Scope.read(names)
-    if eqn.primitive.name in TRANSFERS and mesh and scope and scope.backend == PLAIN:
-        return int(not set(as_axes(eqn.params["axis_name"])) <= set(roles_of(mesh).batch))
-    inner = (inner for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)
-    return sum(_transfers_of_layers(each, f"{names}/{each.source_info.name_stack}") for each in inner)
-
-
 def _has_shardings(eqn: JaxprEqn) -> bool:
     shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
     return any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
@@ -291,7 +251,7 @@ def _bind(eqn: JaxprEqn, params: dict[str, Any], *arrays: jax.Array) -> Sequence
     return results if eqn.primitive.multiple_results else [results]
 
 
-def _combining(run: Any, split: Split, *arrays: jax.Array) -> list[jax.Array]:
+def _combining(run: Run, split: Split, *arrays: jax.Array) -> list[jax.Array]:
     """Run the second half. The arrays after its operands are the first half's results that have no batch."""
     count = len(split.operands)
     firsts = iter(arrays[count:])

@@ -156,7 +156,7 @@ def _apply(
             factor_of_expert = jnp.where(one_hot(chosen, plan.experts), factors[..., None], 0).sum(1)
             wo_bias = experts.collectives.all_gather(varying(parameters.wo_bias, weights.dtype), 0)
             y = (y + jnp.dot(factor_of_expert, wo_bias, precision="highest")).astype(y.dtype)
-    return y, sum(exchange.received for exchange in exchanges)
+    return y, jnp.stack([exchange.received for exchange in exchanges]).sum(dtype=jnp.int32)
 
 
 def _varying(plan: RoutingPlan, operands: Any) -> Varying:

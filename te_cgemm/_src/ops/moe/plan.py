@@ -128,7 +128,7 @@ class ExpertPlan(RoutingPlan):
         destination_rows = self._destination_rows(usual_queue) if pieces > 1 or self.in_halves else 0
         overflow = longest_queue - pieces * piece_rows
         if 0 < destination_rows < self.local_tokens:
-            overflow = max(overflow, longest_queue * (1 - destination_rows / self.local_tokens), 1)
+            overflow = max(overflow, math.ceil(longest_queue * (1 - destination_rows / self.local_tokens)))
         if overflow <= 0:
             return BufferRows(pieces, piece_rows, 0, destination_rows)
         # A round needs no more memory than the pieces, and a slight overflow costs little.

@@ -74,7 +74,7 @@ def read_config(path: Path) -> Shapes:
         known = ", ".join(_DEFAULTS)
         raise UsageError(f"--config {path} {found}. The known types are {known}. For others, {_BY_HAND}.")
     mixture = _MIXTURES.get(model_type, {})
-    values = dict(zip(_KEYS, _DEFAULTS[model_type], strict=True)) | mixture | config
+    values: dict[str, Any] = dict(zip(_KEYS, _DEFAULTS[model_type], strict=True)) | mixture | config
 
     def refuse(key: str, remedy: str) -> NoReturn:
         raise UsageError(f"--config {path} has a {key} of {values.get(key)!r:.60}. Set it to {remedy}, or {_BY_HAND}.")
