@@ -3,11 +3,13 @@
 import ast
 import json
 
+import pytest
 from jobs import CLI, ROOT, SUPPORT
 
 from te_cgemm._src.core.registry import all_ops, layer_names
 
 
+@pytest.mark.slow
 def test_a_toy_op_in_one_folder_shows_up_in_check_bench_and_explain(jobs):
     def report(command, *arguments, **env):
         layer = "--layer", "softsum", "--dtype", "float32", "--num-devices-per-process", 2, "--json"

@@ -87,6 +87,7 @@ def test_in_one_process(seed):
 
 
 @pytest.mark.parametrize("count", [pytest.param(count, marks=pytest.mark.ranks(count)) for count in (3, 4)])
+@pytest.mark.slow
 def test_on_several_processes(count):
     for seed in range(16):
         check_a_random_job(np.random.default_rng([count, seed]))

@@ -7,6 +7,6 @@ import te_cgemm as te
 pytestmark = pytest.mark.ranks
 
 
-def test_an_interleaved_block_with_all_gather_and_reduce_scatter(mesh):
-    with jax.set_mesh(mesh):
+def test_an_interleaved_block_with_all_gather_and_reduce_scatter():
+    with jax.set_mesh(mesh := te.make_mesh(dp=2 if jax.device_count() % 4 == 0 else 1)):
         te.check_gradients(te.interleave(block), block, tokens_on(mesh, 3), weights_on(mesh))

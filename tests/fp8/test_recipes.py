@@ -63,6 +63,7 @@ def test_results_and_state_do_not_depend_on_the_mesh(recipe, op_set, backend, me
 
 @each_recipe
 @pytest.mark.parametrize("tokens", [128, 3], ids=["even", "padded"])
+@pytest.mark.sweep
 def test_mlp_layer(recipe, tokens):
     def step(collective):
         layer = te.flax.LayerNormMLP(
@@ -88,6 +89,7 @@ def test_mlp_layer(recipe, tokens):
 
 @each_recipe
 @pytest.mark.parametrize("op_set", [NONE, AG, RS], ids=["none", *OP_SETS])
+@pytest.mark.sweep
 def test_zeros_stay_zero_and_nan_stays_nan(recipe, op_set):
     with jax.set_mesh(mesh_of(1, 2)):
         assert not np.any(dense_step(op_set, recipe, np.zeros_like(X))[0])

@@ -31,6 +31,7 @@ finally: time.sleep(4 * (rank == 0)); mark(sys.exc_info()[0].__name__)"""
 
 
 @pytest.mark.parametrize(("grace", "saved"), [(30, [0, 1]), pytest.param(1, [1], marks=slow)])
+@pytest.mark.slow
 def test_a_notice_passes_through_and_after_sigterm_a_rank_has_the_grace_period(jobs, grace, saved):
     script = """def save(*_):
     time.sleep(3 * (rank == 0)); mark("saved"); sys.exit(1)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -162,6 +163,11 @@ def llama_step(devices, layers, sequence=8192, batch=None, backend="auto", **opt
         return command(devices, options, model="gpt", preset="llama3-70b", tensor_parallel_size=8, **sizes)
 
 
+def step_without_overlap_with():
+    with mock.patch.object(te.flax.LayerNormMLP, "overlap_with", lambda mlp, work, x: (work(x), mlp)):
+        return llama_step(8, 10, tune_plain=False)
+
+
 def in_fp8(recipe):
     with te.autocast(True, recipe):
         return layer("layernorm_mlp", "llama3-70b", 1, 8, True, tune_plain=False)
@@ -273,7 +279,12 @@ CASES = {
         "Llama-3-70B step, ten layers on 8 GPUs, interleaved, 4 x 2048", partial(llama_step, 8, 10, 2048, 4), 1.15
     ),
     "step": Case("The same with one sequence of 8192", partial(llama_step, 8, 10), 1.10),
-    "old_step": Case("The same on JAX 0.10.2", partial(llama_step, 8, 10, tune_plain=False), 1.10, jax="0.10.2"),
+    "bare_step": Case(
+        "The same without `overlap_with`", step_without_overlap_with, baseline=lambda: reports("step")[1]
+    ),
+    "old_step": Case(
+        "The same with `overlap_with`, on JAX 0.10.2", partial(llama_step, 8, 10, tune_plain=False), 1.10, jax="0.10.2"
+    ),
     "fused_step": Case(
         "The same on JAX 0.12.1, with `--backend fused`",
         partial(llama_step, 8, 10, backend="fused", tune_plain=False),

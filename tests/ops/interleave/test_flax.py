@@ -116,6 +116,7 @@ def test_changes_that_cannot_be_brought_out_of_an_nnx_module_are_refused(x):
 
 
 @pytest.mark.parametrize("recipe", [te.recipe.Float8CurrentScaling(), te.recipe.DelayedScaling(amax_history_len=4)])
+@pytest.mark.sweep
 def test_fp8_scales_and_state_are_those_of_the_whole_batch(x, recipe):
     x *= jnp.arange(1, 7)[:, None, None] ** 2  # Halves with scales of their own would round otherwise.
     layer = te.flax.LayerNormMLP(32, collective_gemm=True)

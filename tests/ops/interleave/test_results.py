@@ -36,6 +36,10 @@ def test_a_block_with_a_mask_and_positions(sequences, explicit):
     assert transfers_in(lowered) == tuple(2 * IN_HALVES)
 
 
+def gemms_in(lowered):
+    return sum("stablehlo.dot_general" in line and "[] x []" not in line for line in lowered.as_text().splitlines())
+
+
 def scanned(layer):
     return lambda x, stack: jax.lax.scan(lambda x, weights: (layer(x, weights), x.sum(-1)), x, stack)
 
@@ -52,6 +56,15 @@ def test_a_stack(mesh, use, before_the_loops):
     gathers, scatters = transfers_in(verify(use, tokens_on(mesh, 3), weights_on(mesh, 2)))
     # Remat repeats the gather, and not the scatter, whose result the gradients do not need.
     assert (gathers, scatters) == (IN_HALVES[0] + 2 + before_the_loops, IN_HALVES[1])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_policy_that_saves_the_layers_results_recomputes_no_gemm(mesh, is_inside):
+    remat = partial(jax.checkpoint, policy=te.checkpoint_policies.te_gemms_saveable)
+    args = tokens_on(mesh, 2), weights_on(mesh)
+    lowered = verify(lambda wrap: wrap(remat(mlp)) if is_inside else remat(wrap(mlp)), *args)
+    assert (gemms_in(lowered), transfers_in(lowered)) == (2 * 6, tuple(IN_HALVES))
 
 
 def test_under_fsdp_each_weight_is_gathered_once_in_a_pass_and_its_gradient_is_summed_once():
@@ -109,10 +122,7 @@ def test_frozen_weights_get_no_wgrad_and_unused_results_no_cotangent(mesh):
     def use(wrap):
         return lambda x: wrap(lambda x: (mlp(x, weights), x.argmax(-1), x.sum(), None))(x)[0]
 
-    products = [
-        line for line in verify(use, x).as_text().splitlines() if "dot_general" in line and "[] x []" not in line
-    ]
-    assert len(products) == 2 * 4
+    assert gemms_in(verify(use, x)) == 2 * 4
 
 
 def test_without_jit_and_under_vmap(mesh):

@@ -14,6 +14,8 @@ from te_cgemm._src.core.decisions import recording_decisions
 from te_cgemm._src.ops.moe import plan
 from te_cgemm._src.ops.moe.call import pieces_of
 
+GROUPS = {"num_groups": 8, "group_topk": 3}
+
 
 def swiglu(gate, up):
     return jax.nn.silu(gate) * up
@@ -65,7 +67,11 @@ def test_a_token_that_is_sent_once_to_each_destination(monkeypatch, span, favour
     assert 0 < buffers.destination_rows < 40
 
 
-GROUPS = {"num_groups": 8, "group_topk": 3}
+@pytest.mark.slow
+@pytest.mark.ranks(4)
+def test_relays_on_real_processes(monkeypatch):
+    monkeypatch.setattr(plan, "devices_per_host", lambda axes, mesh: 2)
+    assert assert_right(mesh_with(ep=4), drawn((4, 40, 6), 16), 16).destination_rows
 
 
 @pytest.mark.sweep

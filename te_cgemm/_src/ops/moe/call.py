@@ -74,7 +74,7 @@ class MoeCall(Call):
 
     def likeness(self) -> Likeness:
         plan = self.plan
-        router = Router(plan.experts, plan.per_token)
+        router = Router(plan.experts, plan.per_token, num_groups=plan.spread.groups, group_topk=plan.spread.groups_kept)
         shapes = Shapes(plan.hidden, plan.ffn, plan.group.size, plan.local_tokens, router=router)
         return Likeness(OP.name, shapes, {EP_AXIS: plan.group.axes, TPSP_AXIS: ()})
 

@@ -17,6 +17,7 @@ ACTIVATIONS = [
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS, ids="-".join)
+@pytest.mark.sweep
 def test_every_activation(activations):
     mlp_layer(activations=activations, gain=4.0).verify(mesh_of(1, 2))  # The gain reaches past the clamps.
 
