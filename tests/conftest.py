@@ -5,7 +5,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 from jobs import Jobs, missing
-from pairwise import redundant
+from pairwise import beyond_the_sample, redundant
 
 import te_cgemm as te
 from te_cgemm._src.hardware import gpus
@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-combinations", action="store_true", help="Leave no test out of a `pairwise` module.")
+    parser.addoption("--all-combinations", action="store_true", help="Ignore the marks `pairwise` and `sample`.")
     parser.addoption("--update-figures", action="store_true", help="Store the modelled figures, and do not judge them.")
 
 
@@ -33,16 +33,21 @@ def pytest_configure():
         jax.config.update("jax_num_cpu_devices", 8)
 
 
+def marked(items, name):
+    return [item for item in items if item.get_closest_marker(name)]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all-combinations"):
-        marked = [item for item in items if item.get_closest_marker("pairwise")]
-        left_out = set().union(
-            *(redundant(list(group)) for _, group in itertools.groupby(marked, lambda item: item.path))
-        )
+        left_out = set()
+        for _, group in itertools.groupby(marked(items, "pairwise"), lambda item: item.path):
+            left_out |= redundant(list(group))
+        for _, group in itertools.groupby(marked(items, "sample"), lambda item: (item.path, item.originalname)):
+            left_out |= beyond_the_sample(list(group))
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
-    needing = [item for item in items if item.get_closest_marker("gpu")]
+    needing = marked(items, "gpu")
     if needing and not (gpus.visible_gpus() and gpus.jax_has_cuda()):
         for item in needing:
             item.add_marker(pytest.mark.skip("needs an NVIDIA GPU"))

@@ -4,7 +4,7 @@ from blocks import block, tokens_on, weights_on
 
 import te_cgemm as te
 
-pytestmark = pytest.mark.ranks
+pytestmark = [pytest.mark.ranks, pytest.mark.every_jax]
 
 
 def test_an_interleaved_block_with_all_gather_and_reduce_scatter():

@@ -1,7 +1,7 @@
 import pytest
 from layers import mlp_layer
 
-pytestmark = [pytest.mark.ranks, pytest.mark.every_jax]
+pytestmark = pytest.mark.ranks
 
 
 @pytest.mark.parametrize(

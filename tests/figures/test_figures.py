@@ -1,6 +1,6 @@
 """Each modelled figure that we publish is in figures.json, and may neither fall nor rise unseen.
 
-After a change that moves some, `pytest -m h100 tests/figures --update-figures` writes them there and into the manual.
+After a change that moves some, `--all-combinations --update-figures` writes them there and into the manual.
 """
 
 import json
@@ -55,8 +55,16 @@ def test_the_manuals_table_and_the_readmes_headlines_are_the_stored_figures():
     assert set() < headlines <= {f"{figures['speedup']:.2f}" for figures in stored().values()}
 
 
+# Each of these takes a minute or two, and has a sibling that every run checks.
+ON_REQUEST = {"large_step", "fused_step", "bare_step", "deepseek_on_8", "mixtral"}
+
+
 def on_its_jax(*names):
-    return [pytest.param(name, marks=[pytest.mark.h100, pytest.mark.jax(version=CASES[name].jax)]) for name in names]
+    def marks(name):
+        always = [pytest.mark.h100, pytest.mark.jax(version=CASES[name].jax)]
+        return [*always, pytest.mark.sample(0)] if name in ON_REQUEST else always
+
+    return [pytest.param(name, marks=marks(name)) for name in names]
 
 
 @pytest.mark.parametrize("name", on_its_jax(*CASES))

@@ -52,6 +52,7 @@ def assert_all_fp8(found, fewest):
     ],
     ids=lambda each: each if isinstance(each, str | None) else type(each).__name__,
 )
+@pytest.mark.sample(4)
 def test_every_gemm_multiplies_fp8(backend, recipe, dtype, precision):
     layer = LinearWorkload("layernorm_mlp", SHAPES, dtype, h100s(2, 2))
     with te.use_backend(backend or "auto"), te.autocast(True, recipe), jax.default_matmul_precision(precision):

@@ -16,7 +16,6 @@ import te_cgemm as te
 from te_cgemm.recipe import DelayedScaling, Float8CurrentScaling, Format
 
 X, KERNEL = normal(0, (4, 8, 32)) * np.float32([1, 3, 9, 2])[:, None, None], normal(1, (32, 32), scale=0.2)
-pytestmark = pytest.mark.every_jax
 RECIPE = DelayedScaling(amax_history_len=4)
 each_op = pytest.mark.parametrize("op_set", [NONE, AG, RS], ids=["none", "all_gather", "reduce_scatter"])
 
@@ -61,6 +60,7 @@ def four_uses(use):
 
 
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.every_jax
 def test_the_states_of_several_uses_become_one(use):
     state, newest = new_set(), np.abs(X).max((1, 2)).sum()
     for factor in (2, 1, 1):

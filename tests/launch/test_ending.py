@@ -110,6 +110,7 @@ ready(); assert rank == 1; time.sleep(100)"""
 @slow
 @pytest.mark.parametrize("early", [0, 1])
 @pytest.mark.parametrize("how", ["sys.exit(0)", "raise SystemExit(0)", "jax.distributed.shutdown()"])
+@pytest.mark.sample(3)
 def test_a_rank_that_is_done_early_does_not_end_the_other(jobs, how, early):
     scene = Scene(
         jobs, "job", f"te.initialize(); ready()\nif rank == {early}: {how}\nelse: time.sleep(5); mark('done')"

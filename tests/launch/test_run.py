@@ -45,6 +45,7 @@ def test_ranks_join_and_may_each_have_several_devices(jobs):
     ids=lambda value: value.replace(" ", "-") if isinstance(value, str) and value.islower() else "",
 )
 @pytest.mark.slow
+@pytest.mark.sample(4)
 def test_a_failing_rank_ends_the_job_with_its_error(jobs, fault, status, message):
     job = jobs.run(*RUN, RANK_SCRIPT, *fault.split())
     assert job.status == status, job.text

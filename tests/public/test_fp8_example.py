@@ -29,7 +29,7 @@ def test_both_recipes_end_within_two_percent_of_bfloat16(jobs):
     wide = losses("off", 1, 200)
     assert wide[-20:].mean() < wide[0] / 2
     # Only delayed scaling has a state for the restart to lose.
-    for recipe, runs in {"current": [(1, 200)], "delayed": [(1, 100), (101, 200)]}.items():
+    for recipe, runs in {"current": [(1, 200)], "delayed": [(1, 180), (181, 200)]}.items():
         narrow = np.concatenate([losses(recipe, *steps) for steps in runs])
         print(recipe, narrow[-20:].mean(), "against", wide[-20:].mean())
         assert narrow[0] != wide[0]

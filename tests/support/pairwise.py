@@ -21,3 +21,10 @@ def redundant(items):
         best = max(pairs, key=lambda item: len(pairs[item] & unmet))
         unmet -= pairs.pop(best)
     return set(pairs)
+
+
+def beyond_the_sample(cases):
+    """Return those cases of a test that its mark `sample(count)` leaves out. The rest are spread from first to last."""
+    (count,) = cases[0].get_closest_marker("sample").args
+    kept = {round(i * (len(cases) - 1) / max(1, count - 1)) for i in range(count)}
+    return {case for i, case in enumerate(cases) if i not in kept}

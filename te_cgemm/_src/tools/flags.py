@@ -1,5 +1,6 @@
 """Flags are declared once, as the fields of a dataclass. They keep the spellings of Transformer Engine's tests."""
 
+import dataclasses
 import enum
 from collections.abc import Iterable
 from pathlib import Path
@@ -37,7 +38,8 @@ def size(text: str) -> Any:
 
 def spelled(flags: Any) -> dict[str, Any]:
     """Return the values in a dataclass of flags, by their names on the command line."""
-    values = {name: str(value) if isinstance(value, Path) else value for name, value in vars(flags).items()}
+    given = dataclasses.asdict(flags)
+    values = {name: str(value) if isinstance(value, Path) else value for name, value in given.items()}
     return {f"--{name.replace('_', '-')}": value for name, value in values.items()}
 
 

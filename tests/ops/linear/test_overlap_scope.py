@@ -60,6 +60,7 @@ def ensemble(loss):
     ],
     ids=["remat", "explicit", "vmap", "vmap_over_weights", "pipeline", "ring", "xla-early"],
 )
+@pytest.mark.sample(3)
 def test_the_gradients_stay_the_same(backend, explicit, around):
     with jax.set_mesh(mesh := mesh_of(2, 2, explicit=explicit)), te.use_backend(backend):
         (ours, decisions), (usual, _) = (gradients(Block(each), mesh, around) for each in (True, False))

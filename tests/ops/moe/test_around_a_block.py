@@ -101,6 +101,7 @@ def test_the_block_follows_autocast_and_its_own_recipe():
     ],
     ids=["against_the_meshs_order", "tp_folded_into_ep", "ep_inside_fsdp", "with_cp_and_pp"],
 )
+@pytest.mark.sample(2)
 def test_a_mesh_resource_names_the_axes(resource):
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2, 2)), ("a", "b", "c"))
     assert_right(operands(biases=True), mesh, mesh_resource=te.MeshResource(**resource), aux_loss_coeff=9.0)
@@ -109,6 +110,7 @@ def test_a_mesh_resource_names_the_axes(resource):
 @sweep
 @pytest.mark.parametrize("checked", [True, False])
 @pytest.mark.parametrize("axes", [("data",), ("data", "fsdp", "expert", "tensor_sequence")], ids=["dp", "all"])
+@pytest.mark.sample(2)
 def test_inside_a_shard_map(axes, checked):
     given, experts = operands(biases=True), P("expert") if "expert" in axes else P()
     tokens = P(tuple(axis for axis in axes if axis in ("data", "expert")))

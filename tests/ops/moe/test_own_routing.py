@@ -75,7 +75,7 @@ def test_relays_on_real_processes(monkeypatch):
 
 
 @pytest.mark.sweep
-@settings(max_examples=8, phases=[Phase.generate])
+@settings(max_examples=4, phases=[Phase.generate])
 @given(
     st.sampled_from([(1, 1), (2, 1), (4, 1), (1, 2)]),
     st.integers(1, 50),

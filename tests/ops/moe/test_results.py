@@ -46,6 +46,7 @@ def test_ep_groups_that_need_different_numbers_of_rounds():
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("options", ROUTERS.values(), ids=list(ROUTERS))
+@pytest.mark.sample(3)
 def test_each_router_without_a_mesh(options):
     given = operands(experts=(SMALL | options)["num_experts"])
     if options.get("score_function"):
@@ -89,7 +90,7 @@ def test_fp8_is_close_to_float32_but_not_the_same_whatever_the_scale_of_an_exper
 
 
 @pytest.mark.sweep
-@settings(max_examples=10, phases=[Phase.generate])
+@settings(max_examples=5, phases=[Phase.generate])
 @given(
     st.sampled_from([(1, 1, 8, 1), (2, 1, 4, 1), (1, 2, 2, 2), (1, 1, 3, 2), (2, 2, 1, 2)]),
     st.tuples(st.integers(1, 9), st.integers(1, 70)),

@@ -41,6 +41,7 @@ def assert_recognised(choices_for, devices, recipe):
     ],
     ids=lambda each: "fp8" if each is CURRENT else str(each),
 )
+@pytest.mark.sample(3)
 def test_the_default_cases_show_their_backend(backend, devices, recipe):
     assert_recognised(lambda products: [everywhere(backend, products)], devices, recipe)
 

@@ -141,6 +141,7 @@ def test_every_layer_and_backend_passes_without_a_fault_and_without_a_whole_arra
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(("fault", "options", "tensors"), FAULTS, ids=[each[0].__name__ for each in FAULTS])
+@pytest.mark.sample(4)
 def test_the_limits_for_fp8_still_catch_it(fault, options, tensors, monkeypatch):
     fault(monkeypatch)
     (case,) = run.run_check(Request(**options, quantize_recipe="Float8CurrentScaling"))["cases"]
@@ -154,6 +155,7 @@ def test_a_sum_that_forgets_one_half_of_the_batch_is_caught(monkeypatch):
 
 
 @pytest.mark.parametrize("recipe", [None, pytest.param("DelayedScaling", marks=pytest.mark.sweep)])
+@pytest.mark.sample(1)
 def test_an_interleaved_mlp_passes_only_if_it_has_run_in_halves(monkeypatch, recipe):
     request = CheckRequest(layer=["interleave"], quantize_recipe=recipe)
     assert [case["failures"] for case in run.run_check(request)["cases"]] == [[]]

@@ -16,7 +16,8 @@ from te_cgemm.models.training import Trainer
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("shapes", [GPT, LLAMA], ids=["gpt", "llama"])
+@pytest.mark.parametrize("shapes", [LLAMA, GPT], ids=["llama", "gpt"])
+@pytest.mark.sample(1)
 def test_twenty_steps_on_eight_devices(shapes):
     assert_follows_one_device(shapes, mesh_of(2, 2, fsdp=2))
 

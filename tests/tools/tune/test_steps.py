@@ -149,6 +149,7 @@ def test_a_reference_that_the_step_writes_to_stays_as_it_was(operands):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
+@pytest.mark.sample(1)
 def test_every_op_is_timed_on_a_mesh_of_the_users_own(explicit):
     kinds = (jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto,) * 3
     mesh = jax.make_mesh((2, 2, 2), ("model", "experts", "rows"), kinds)

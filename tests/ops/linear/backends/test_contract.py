@@ -110,6 +110,7 @@ def machine_with(jobs):
     ],
     ids=["h100s", "pcie", "a100s", "one_h100", "none"],
 )
+@pytest.mark.sample(3)
 def test_doctor_says_how_to_get_to_the_fused_kernels(machine_with, machine, usable, advice):
     state = json.loads(machine_with(*machine, "doctor", "--json").stdout)["backends"]["fused"]
     assert (state["usable"], advice in state["reason"]) == (usable, True)

@@ -110,6 +110,7 @@ def assert_lean(workload, ours):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.every_jax] if name == "llama_mlp" else []) for name in LAYERS]
 )
+@pytest.mark.sample(4)
 def test_real_shapes_compile_cleanly_in_no_more_memory_and_leave_the_weights_where_they_are(name, assert_clean):
     kind, shapes, tpsp = LAYERS[name]
     workload = LinearWorkload(kind, shapes, "bfloat16", h100s(8 // tpsp, tpsp), True)

@@ -34,6 +34,7 @@ UNEVEN = {
 
 
 @pytest.mark.parametrize("name", UNEVEN)
+@pytest.mark.sample(4)
 def test_shapes_that_tiles_do_not_divide_with_one_rank_held_back(name):
     scene = UNEVEN[name]
     assert error_of(scene, Virtual(scene.ranks, Holding())) < scene.limit

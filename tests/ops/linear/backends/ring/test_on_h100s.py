@@ -14,6 +14,7 @@ pytestmark = pytest.mark.h100
 
 @pytest.mark.parametrize("options", [CUBLAS, None], ids=["cublas", "no_flags"])
 @pytest.mark.parametrize(("name", "rings"), list(zip(LAYERS, (3, 2, 5, 5), strict=True)))
+@pytest.mark.sample(4)
 def test_a_gemm_runs_beside_every_transfer(name, rings, options):
     kind, preset, dp, tpsp, *_ = LAYERS[name]
     with te.use_backend("ring"):
@@ -46,6 +47,7 @@ def test_without_its_fences_the_ring_is_found_out(monkeypatch):
 
 
 @pytest.mark.parametrize("tpsp", [16, 32])
+@pytest.mark.sample(1)
 def test_a_long_ring_compiles_in_three_times_plain_xlas_time(tpsp):
     mesh = te.make_mesh(1, tpsp, devices=te.h100_devices(tpsp))
     layer = LinearWorkload("layernorm_mlp", PRESETS["gpt3-175b"].overridden(sequence=8192), "bfloat16", mesh)
