@@ -45,7 +45,7 @@ def test_pytest_gives_one_report(launch):
     ],
     ids=["raise", "exit", "kill"],
 )
-@pytest.mark.sample(6)
+@pytest.mark.sample(7)
 def test_a_failing_rank_ends_the_job(launch, jobs, fault, message):
     job = launch(sys.executable, RANK_SCRIPT, fault).wait()
     assert job.status != 0
