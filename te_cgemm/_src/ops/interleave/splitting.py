@@ -93,9 +93,8 @@ class _Splitter:
             return halves
         if name == "concatenate" and (joined := self._put_together(eqn, operands)):
             return [joined]
-        for split in _splits(eqn, operands):
-            return self._in_halves(eqn, operands, split)
-        return self._whole(eqn, operands)
+        split = next(_splits(eqn, operands), None)
+        return self._in_halves(eqn, operands, split) if split else self._whole(eqn, operands)
 
     def _whole(self, eqn: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
         avals = types_of(eqn.outvars)
@@ -146,9 +145,8 @@ class _Splitter:
         (aval,) = types_of(eqn.outvars)
         batch = BatchDim(dim, 1, self._sequences, aval.shape[dim] // self._sequences)
         expected = [(frozenset({half}), batch.half_length(half)) for half in HALVES]
-        if [(operand.whole.halves, operand.aval.shape[dim]) for operand in operands] != expected or not fits(
-            aval, batch
-        ):
+        found = [(operand.whole.halves, operand.aval.shape[dim]) for operand in operands]
+        if found != expected or not fits(aval, batch):
             return None
         return self.builder.from_halves(aval, [operand.whole for operand in operands], batch)
 
