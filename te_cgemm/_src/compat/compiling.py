@@ -73,3 +73,13 @@ def accepts_compiler_option(name: str, value: int | str) -> bool:
     except jax.errors.JaxRuntimeError:
         return False
     return True
+
+
+def options_for_exact_sums() -> dict[str, str]:
+    """Return the options under which a plain dot sums in float32.
+
+    On a CPU, JAX 0.11 hands a transposed bfloat16 dot to a library that sums it in bfloat16. The option cannot be
+    empty, so it leaves that library only the convolutions.
+    """
+    is_affected = jax.__version_info__[:2] == (0, 11) and jax.default_backend() == "cpu"
+    return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"} if is_affected else {}

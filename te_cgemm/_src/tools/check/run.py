@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
+from te_cgemm._src.compat.compiling import options_for_exact_sums
 from te_cgemm._src.core.choice import AUTO, PLAIN, Choice, everywhere, label
 from te_cgemm._src.core.dispatch import automatic
 from te_cgemm._src.core.mesh import EP_AXIS, TPSP_AXIS
@@ -55,7 +56,11 @@ def check_workload(workload: Workload, choices: Sequence[Choice]) -> Iterator[Re
     reference_limit = FP8_LIMIT if current_recipe() else limit
     trials = workload.trials()
     # The reference is the plain step. It is judged by the oracle too, so that a fault that both share cannot hide.
-    reference = workload.step(collective=False) if any(trial.oracle is None for trial in trials) else None
+    reference = None
+    if any(trial.oracle is None for trial in trials):
+        reference = (
+            workload.step(collective=False).lower(*trials[0].arguments).compile(options_for_exact_sums() or None)
+        )
     references: list[Arrays] = [reference(*trial.arguments)[0] if reference else {} for trial in trials]
     trust = [
         _against_oracle(results, trial, "the reference", limit) if results and trial.oracle else []
