@@ -55,8 +55,8 @@ def test_the_manuals_table_and_the_readmes_headlines_are_the_stored_figures():
     assert set() < headlines <= {f"{figures['speedup']:.2f}" for figures in stored().values()}
 
 
-# Each of these takes a minute or two, and has a sibling that every run checks.
-ON_REQUEST = {"large_step", "fused_step", "bare_step", "deepseek_on_8", "mixtral"}
+# Each of these takes a minute or two, so only `--all-combinations` checks them.
+ON_REQUEST = {"large_step", "fused_step", "bare_step", "deepseek_on_8", "deepseek_on_32", "long_step", "mixtral"}
 
 
 def on_its_jax(*names):
