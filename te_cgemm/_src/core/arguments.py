@@ -1,5 +1,6 @@
 """Checks on what users pass. Each error names the argument, its value and the remedy."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,13 @@ def floating(argument: str, value: Any) -> jax.Array:
     if not jnp.issubdtype(value.dtype, jnp.floating) or value.dtype.itemsize < 2:
         raise TypeError(f"{argument} has dtype {value.dtype}: cast it to bfloat16, float16 or float32.")
     return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+
+def python_numbers(**values: Any) -> None:
+    """Refuse any of the named `values` that is not a real number, such as an array."""
+    for argument, value in values.items():
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"{argument}={value!r}: pass a Python number.")
 
 
 def cast(array: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -109,9 +109,7 @@ def _checked_labels(labels: Any, shape: tuple[int, ...]) -> jax.Array:
 
 def _checked_formula(vocabulary: int, z_loss: Any, softcap: Any, label_smoothing: Any) -> Formula:
     given = {"z_loss": z_loss, "softcap": 1 if softcap is None else softcap, "label_smoothing": label_smoothing}
-    for argument, value in given.items():
-        if not isinstance(value, numbers.Real):
-            raise TypeError(f"{argument}={value!r}: pass a Python number.")
+    arguments.python_numbers(**given)
     if not 0 < given["softcap"] < math.inf:
         raise ValueError(f"softcap={softcap!r}: pass a positive number, such as 30.0, or None for no cap.")
     if not 0 <= label_smoothing <= 1:

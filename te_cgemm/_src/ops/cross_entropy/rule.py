@@ -85,8 +85,8 @@ def run(loss: Loss, reduction: str, x: jax.Array, head: Head, labels: jax.Array)
 def _on_device(loss: Loss, reduction: str, x: jax.Array, head: Head, labels: jax.Array) -> jax.Array:
     operands = (x, head, labels)
     varying = set(loss.token_axes).union(*map(varying_axes, jax.tree.leaves(operands)))
-    # Over the axes of a user's own shard_map, the wgrad is summed by JAX, after it has been scaled.
     bias = None if head.bias is None else vary_over(head.bias.astype(_accumulator_dtype(x.dtype)), varying)
+    # Over the axes of a user's own shard_map, the wgrad is summed by JAX, after it has been scaled.
     head = Head(vary_over(head.weights, varying - set(loss.token_axes)), bias)
     rows = vary_over(x, varying).reshape(-1, x.shape[-1])
     row_labels = vary_over(labels, varying).ravel()

@@ -1,6 +1,5 @@
 """The public function `route`."""
 
-import numbers
 from functools import partial
 from typing import Any, NoReturn
 
@@ -94,9 +93,7 @@ def make_router(
     score = str(getattr(score_function, "name", score_function)).lower().replace("_", "")  # TE also has an enum.
     if score not in SCORES:
         raise ValueError(f"score_function={score_function!r}: pass one of {', '.join(map(repr, SCORES))}.")
-    for argument, value in (("scaling_factor", scaling_factor), ("aux_loss_coeff", aux_loss_coeff)):
-        if not isinstance(value, numbers.Real):
-            raise TypeError(f"{argument}={value!r}: pass a Python number.")
+    arguments.python_numbers(scaling_factor=scaling_factor, aux_loss_coeff=aux_loss_coeff)
     groups, groups_kept = checked_groups(num_groups, group_topk, experts, per_token)
     return TopKRouter(
         experts=experts,
