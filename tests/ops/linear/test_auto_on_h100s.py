@@ -42,7 +42,7 @@ def sweep():
 
 
 @pytest.mark.parametrize(("model", "mesh", "layer"), sweep(), ids=str)
-@pytest.mark.sample(8)
+@pytest.mark.sample(len(sweep()) if os.environ.get("TE_CGEMM_WHOLE_SWEEP") else 8)
 def test_auto_is_never_slower_than_plain_xla(model, mesh, layer):
     s = MODELS[model]
     kind, features = {
